@@ -4,8 +4,8 @@
 //! (keys, index names, identities) are bytes here although the schema says `string`: Oxia does
 //! not check them for UTF-8, and one odd key must not make a whole message undecodable.
 //!
-//! `key_sorting`, `op_index`, a delete's `partition_key` and `Status::InvalidArgument` come from
-//! servers after v0.17.1, which itself ignores them.
+//! `key_sorting`, `op_index`, `end_inclusive`, a delete's `partition_key` and
+//! `Status::InvalidArgument` come from servers after v0.17.1, which itself ignores them.
 
 #![allow(missing_docs, reason = "the names are those of the wire schema")]
 
@@ -209,18 +209,24 @@ pub struct RangeRequest {
     pub secondary_index_name: Option<Bytes>,
     #[prost(bool, tag = 5)]
     pub include_internal_keys: bool,
+    #[prost(bool, tag = 6)]
+    pub end_inclusive: bool,
 }
 
 #[derive(Clone, PartialEq, Message)]
 pub struct ListResponse {
     #[prost(bytes = "bytes", repeated, tag = 1)]
     pub keys: Vec<Bytes>,
+    #[prost(bool, tag = 2)]
+    pub end_inclusive: bool,
 }
 
 #[derive(Clone, PartialEq, Message)]
 pub struct RangeScanResponse {
     #[prost(message, repeated, tag = 1)]
     pub records: Vec<GetResponse>,
+    #[prost(bool, tag = 2)]
+    pub end_inclusive: bool,
 }
 
 #[derive(Clone, PartialEq, Message)]

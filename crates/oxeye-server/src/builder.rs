@@ -8,6 +8,7 @@ use oxeye_proto::order;
 use tokio::net::TcpListener;
 
 use crate::clock::Clock;
+use crate::features::Features;
 use crate::node::{Node, Settings};
 use crate::rpc::Gate;
 use crate::store::{DiskOptions, Interceptor, Snapshot};
@@ -64,6 +65,7 @@ impl Default for Builder {
                 notifications: true,
                 retention: Duration::from_hours(1),
                 clock: Clock::default(),
+                features: Features::default(),
             },
             listen: Listen::Address("127.0.0.1:0".into()),
             token: None,

@@ -20,6 +20,7 @@ mod clock;
 #[doc(hidden)]
 pub mod control;
 mod error;
+mod features;
 mod limits;
 mod machine;
 mod metrics;

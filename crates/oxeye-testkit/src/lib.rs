@@ -40,7 +40,7 @@ pub use harness::{run, simulate};
 pub use method::Method;
 pub use network::{Connecting, Connection, Network};
 pub use proxy::{Call, Calls, Cut, End, Fault, Proxy};
-pub use server::{Backup, KeyOrder, Split, Store, TestServer, TestServerBuilder};
+pub use server::{Backup, KeyOrder, Protocol, Split, Store, TestServer, TestServerBuilder};
 pub use status::{Code, Reason, Status};
 
 /// Locks `mutex`, also after a panic, so that a failing test reports its own cause.

@@ -13,6 +13,7 @@ use tokio::time::Instant;
 
 pub use self::split::Split;
 use crate::clock::Clock;
+pub use crate::features::Features;
 use crate::machine::{Command, Editor};
 use crate::node::{Layout, Node, Shard, Writer};
 use crate::rpc::Gate;
@@ -25,6 +26,13 @@ impl Builder {
     #[doc(hidden)]
     pub fn simulated_clock(mut self, unix_ms: u64) -> Self {
         self.settings.clock = Clock::Simulated { origin: Instant::now(), unix_ms };
+        self
+    }
+
+    /// Picks what the server takes from the newer protocol.
+    #[doc(hidden)]
+    pub fn features(mut self, features: Features) -> Self {
+        self.settings.features = features;
         self
     }
 

@@ -9,12 +9,15 @@ use oxeye_proto::messages::{DeleteResponse, NotificationBatch, PutRequest, PutRe
 use oxeye_proto::messages::{WriteRequest, WriteResponse};
 
 use oxeye_proto::refusal::{Reason, Refusal};
+use oxeye_proto::sequence::Malformed;
 use oxeye_proto::{frame, internal, sequence};
 use prost::Message;
 
 use super::events::Events;
 use super::record::{Head, Record, Session};
+use super::validate::Screen;
 use super::{Keyspace, View};
+use crate::features::Features;
 use crate::store::{Direction, Span, Transaction};
 
 /// The version id of the server's own records, and the condition "does not exist".
@@ -63,6 +66,7 @@ pub(crate) struct Editor<'a> {
     transaction: &'a mut Transaction,
     keys: Keyspace,
     stores_notifications: bool,
+    features: Features,
     pub(crate) head: Head,
     events: Events,
     effects: Vec<Effect>,
@@ -73,12 +77,13 @@ impl<'a> Editor<'a> {
         transaction: &'a mut Transaction,
         keys: Keyspace,
         stores_notifications: bool,
+        features: Features,
         now: u64,
     ) -> io::Result<Self> {
         let mut head = View { store: transaction.state(), keys }.head()?;
         head.timestamp = head.timestamp.max(now);
         let (events, effects) = Default::default();
-        Ok(Self { transaction, keys, stores_notifications, head, events, effects })
+        Ok(Self { transaction, keys, stores_notifications, features, head, events, effects })
     }
 
     /// After an error the transaction holds part of the command and must be dropped.
@@ -122,15 +127,36 @@ impl<'a> Editor<'a> {
     fn operations(&mut self, request: WriteRequest) -> Result<WriteResponse, Failure> {
         let mut response = WriteResponse::default();
         response.puts.reserve_exact(request.puts.len());
-        for put in request.puts {
-            response.puts.push(self.put(put)?);
-        }
-        for delete in request.deletes {
-            response.deletes.push(DeleteResponse { status: self.delete(delete)?.into() });
-        }
-        for range in request.delete_ranges {
-            self.delete_range(range)?;
-            response.delete_ranges.push(DeleteRangeResponse::default());
+        let mut screen = Screen::default();
+        let mut puts = request.puts.into_iter().peekable();
+        let mut deletes = request.deletes.into_iter().peekable();
+        let mut ranges = request.delete_ranges.into_iter().peekable();
+        // The three lists are merged. Of equal places, a put goes first and a range last.
+        let is_ordered = self.features.newer_fields;
+        let place = |op_index: u32| if is_ordered { op_index } else { 0 };
+        loop {
+            let next = [
+                puts.peek().map(|put| place(put.op_index)),
+                deletes.peek().map(|delete| place(delete.op_index)),
+                ranges.peek().map(|range| place(range.op_index)),
+            ];
+            let Some(first) = next.into_iter().flatten().min() else { break };
+            if let Some(put) = puts.next_if(|put| place(put.op_index) == first) {
+                let status = Status::InvalidArgument.into();
+                response.puts.push(match screen.put(&put) {
+                    Ok(()) => self.put(put)?,
+                    Err(_) => PutResponse { status, ..Default::default() },
+                });
+            } else if let Some(delete) = deletes.next_if(|it| place(it.op_index) == first) {
+                let status = match Screen::delete(&delete) {
+                    Ok(()) => self.delete(delete)?,
+                    Err(_) => Status::InvalidArgument,
+                };
+                response.deletes.push(DeleteResponse { status: status.into() });
+            } else if let Some(range) = ranges.next() {
+                let status = self.delete_range(range)?.into();
+                response.delete_ranges.push(DeleteRangeResponse { status });
+            }
         }
         Ok(response)
     }
@@ -186,7 +212,14 @@ impl<'a> Editor<'a> {
     fn next_in_sequence(&self, prefix: &[u8], deltas: &[u64]) -> Result<Bytes, Failure> {
         let below = self.keys.records().start..self.keys.before(&sequence::upper_bound(prefix));
         let highest = self.view().last_key(below)?;
-        let key = sequence::next(prefix, highest.as_deref(), deltas);
+        let key = match sequence::next(prefix, highest.as_deref(), deltas) {
+            Err(Malformed::MissingDeltas(count)) if self.features.pads_deltas => {
+                let mut padded = deltas.to_vec();
+                padded.resize(count, 0);
+                sequence::next(prefix, highest.as_deref(), &padded)
+            }
+            key => key,
+        };
         key.map(Bytes::from).map_err(|malformed| Failure::Rejected(malformed.to_string()))
     }
 
@@ -201,11 +234,20 @@ impl<'a> Editor<'a> {
         Ok(Status::Ok)
     }
 
-    fn delete_range(&mut self, range: DeleteRangeRequest) -> io::Result<()> {
-        let span = self.keys.before(&range.start_inclusive)..self.keys.before(&range.end_exclusive);
+    fn delete_range(&mut self, range: DeleteRangeRequest) -> io::Result<Status> {
+        let DeleteRangeRequest { start_inclusive: start, end_exclusive: end, .. } = range;
+        let mut span = self.keys.before(&start)..self.keys.before(&end);
+        if self.features.newer_fields {
+            if internal::is_internal(&end) && !span.is_empty() {
+                return Ok(Status::InvalidArgument);
+            }
+            if end.is_empty() {
+                span.end = self.keys.records().end;
+            }
+        }
         self.remove_all(&self.keys.records_in(span))?;
-        self.events.range_deleted(range.start_inclusive, range.end_exclusive);
-        Ok(())
+        self.events.range_deleted(start, end);
+        Ok(Status::Ok)
     }
 
     fn create_session(&mut self, request: CreateSessionRequest) -> Bytes {
@@ -267,7 +309,8 @@ impl<'a> Editor<'a> {
         let offset = self.take_offset();
         self.set_internal(internal::LAST_VERSION_ID, self.head.next_version_id - 1);
         if self.stores_notifications {
-            let notifications = std::mem::take(&mut self.events).into_entries(self.keys.order);
+            let notifications = std::mem::take(&mut self.events)
+                .into_entries(self.keys.order, self.features.newer_fields);
             let (shard, timestamp) = (self.keys.shard.into(), self.head.timestamp);
             self.store_batch(&NotificationBatch { shard, offset, timestamp, notifications });
         }

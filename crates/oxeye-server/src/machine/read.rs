@@ -21,6 +21,7 @@ const CHUNK_RECORDS: usize = 1000;
 /// Bounds a message whose bulk is in fields that Oxia does not count.
 const CHUNK_TOTAL_BYTES: usize = 16 << 20;
 const ITEMS_FIELD: u32 = 1;
+const END_INCLUSIVE_FIELD: u32 = 2;
 const VALUE_FIELD: u32 = 3;
 
 /// A response message, encoded straight from the store.
@@ -40,7 +41,7 @@ impl Chunk {
 
     /// The message as a gRPC frame, unless it is empty.
     pub(crate) fn into_frame(self) -> Option<Bytes> {
-        (self.items > 0).then(|| frame::seal(self.frame))
+        (self.frame.len() > frame::HEADER).then(|| frame::seal(self.frame))
     }
 
     fn is_full(&self) -> bool {
@@ -166,6 +167,8 @@ pub(crate) struct RangeReader {
     span: Span,
     index: Option<Bytes>,
     shape: Shape,
+    end_inclusive: bool,
+    has_answered: bool,
 }
 
 impl RangeReader {
@@ -173,13 +176,24 @@ impl RangeReader {
         let (start, end) = (&request.start_inclusive, &request.end_exclusive);
         let span = if let Some(name) = &request.secondary_index_name {
             let bound = |secondary| keys.before(&internal::index_bound(name, secondary));
-            bound(start)..bound(end)
+            if request.end_inclusive {
+                let mut equal = internal::index_bound(name, end);
+                equal.push(internal::INDEX_SEPARATOR);
+                bound(start)..keys.children(&equal).end
+            } else {
+                bound(start)..bound(end)
+            }
         } else {
-            let end = if end.is_empty() { keys.visible().end } else { keys.before(end) };
+            let end = match (request.end_inclusive, end.is_empty()) {
+                (true, _) => keys.after(end),
+                (false, true) => keys.visible().end,
+                (false, false) => keys.before(end),
+            };
             let span = keys.before(start)..end;
             if request.include_internal_keys { span } else { keys.records_in(span) }
         };
-        Self { span, index: request.secondary_index_name, shape }
+        let (index, end_inclusive) = (request.secondary_index_name, request.end_inclusive);
+        Self { span, index, shape, end_inclusive, has_answered: false }
     }
 
     pub(crate) fn next_chunk(&mut self, view: View<'_>) -> io::Result<Chunk> {
@@ -210,6 +224,10 @@ impl RangeReader {
                 break;
             }
         }
+        if self.end_inclusive && (chunk.items > 0 || !self.has_answered) {
+            prost::encoding::bool::encode(END_INCLUSIVE_FIELD, &true, &mut chunk.frame);
+        }
+        self.has_answered = true;
         Ok(chunk)
     }
 }

@@ -1,7 +1,7 @@
-//! The checks that a write must pass before it takes an offset.
+//! The checks that a write's operations must pass.
 
 use oxeye_proto::internal::{INDEXES, escape, is_internal};
-use oxeye_proto::messages::{PutRequest, WriteRequest};
+use oxeye_proto::messages::{DeleteRequest, PutRequest, WriteRequest};
 use tonic::Status;
 
 use crate::limits;
@@ -13,7 +13,20 @@ const ENTRY_BYTES: usize = INDEXES.len() + 2;
 
 /// Refuses a request that is past a limit or would change the server's own keys.
 pub(crate) fn validate(request: &WriteRequest) -> Result<(), Status> {
-    for put in &request.puts {
+    let mut screen = Screen::default();
+    request.puts.iter().try_for_each(|put| screen.put(put))?;
+    request.deletes.iter().try_for_each(Screen::delete)
+}
+
+/// Checks the operations of one request in turn.
+#[derive(Default)]
+pub(super) struct Screen {
+    /// The [`expansion`] of the puts that have passed.
+    expansion: usize,
+}
+
+impl Screen {
+    pub(super) fn put(&mut self, put: &PutRequest) -> Result<(), Status> {
         writable(&put.key)?;
         at_most("deltas in a sequence put", put.sequence_key_delta.len(), limits::SEQUENCE_DELTAS)?;
         at_most("index entries on a record", put.secondary_indexes.len(), limits::INDEX_ENTRIES)?;
@@ -21,12 +34,16 @@ pub(crate) fn validate(request: &WriteRequest) -> Result<(), Status> {
             at_most("bytes in an index name", index.index_name.len(), limits::KEY_BYTES)?;
             at_most("bytes in a secondary key", index.secondary_key.len(), limits::KEY_BYTES)?;
         }
+        let expansion = self.expansion.saturating_add(put_expansion(put));
+        let what = "bytes of index entries and sequence numbers in a request";
+        at_most(what, expansion, limits::EXPANSION_BYTES)?;
+        self.expansion = expansion;
+        Ok(())
     }
-    for delete in &request.deletes {
-        not_internal(&delete.key)?;
+
+    pub(super) fn delete(delete: &DeleteRequest) -> Result<(), Status> {
+        not_internal(&delete.key)
     }
-    let what = "bytes of index entries and sequence numbers in a request";
-    at_most(what, expansion(request), limits::EXPANSION_BYTES)
 }
 
 /// The bytes of index entries and sequence numbers that a request makes. They can be thousands of

@@ -25,6 +25,7 @@ use self::leases::Leases;
 pub(crate) use self::shard::Shard;
 pub(crate) use self::upkeep::{expire_sessions, trim_notifications};
 use crate::clock::Clock;
+use crate::features::Features;
 use crate::machine::{Command, Editor, Keyspace, View};
 use crate::metrics::Counters;
 use crate::store::{Snapshot, Transaction};
@@ -38,6 +39,7 @@ pub(crate) struct Settings {
     pub(crate) notifications: bool,
     pub(crate) retention: Duration,
     pub(crate) clock: Clock,
+    pub(crate) features: Features,
 }
 
 impl Settings {
@@ -138,7 +140,7 @@ impl Node {
         keys: Keyspace,
         now: u64,
     ) -> io::Result<Editor<'a>> {
-        Editor::new(transaction, keys, self.settings.notifications, now)
+        Editor::new(transaction, keys, self.settings.notifications, self.settings.features, now)
     }
 
     /// Serves the shards of `layout` from `store`, in place of those that `retires` picks. Their

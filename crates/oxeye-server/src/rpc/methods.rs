@@ -42,10 +42,17 @@ pub(super) async fn write_stream(call: &Call<'_>, requests: &mut Requests) -> Re
     let (unanswered, mut receipts) = mpsc::channel::<Receipt>(limits::UNANSWERED_WRITES);
     let reading = async {
         let (unanswered, chain) = (unanswered, Chain::default());
+        let mut has_warned = false;
         while let Ok(slot) = unanswered.reserve().await
             && let Some(request) = requests.next().await?
         {
-            validate(&request)?;
+            // The newer protocol can refuse the one operation, but has no room for the cause.
+            if !call.node.settings.features.newer_fields {
+                validate(&request)?;
+            } else if !has_warned && let Err(status) = validate(&request) {
+                tracing::warn!(shard = shard.id(), "refused an operation: {}", status.message());
+                has_warned = true;
+            }
             slot.send(call.node.submit(&shard, Command::Write(request), Some(chain.clone())).await);
         }
         Ok(())
@@ -68,9 +75,10 @@ pub(super) async fn read(call: &Call<'_>, request: ReadRequest) -> Result<(), St
 
 pub(super) async fn range(
     call: &Call<'_>,
-    request: RangeRequest,
+    mut request: RangeRequest,
     shape: Shape,
 ) -> Result<(), Status> {
+    request.end_inclusive &= call.node.settings.features.newer_fields;
     let keys = call.shard(request.shard)?.keys;
     send_chunks(call, keys, RangeReader::new(keys, request, shape), RangeReader::next_chunk).await
 }

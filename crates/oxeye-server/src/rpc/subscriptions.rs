@@ -4,10 +4,13 @@ use std::future::pending;
 
 use oxeye_proto::messages::{GetSequenceUpdatesRequest, GetSequenceUpdatesResponse};
 use oxeye_proto::messages::{HealthCheckRequest, HealthCheckResponse, ServingStatus};
-use oxeye_proto::messages::{Int32HashRange, NamespaceShardsAssignment, ShardAssignment};
+use oxeye_proto::messages::{
+    Int32HashRange, KeySorting, NamespaceShardsAssignment, ShardAssignment,
+};
 use oxeye_proto::messages::{NotificationBatch, NotificationsRequest};
 use oxeye_proto::messages::{ShardAssignments, ShardAssignmentsRequest, ShardKeyRouter};
 use oxeye_proto::method::Method;
+use oxeye_proto::order::KeyOrder;
 use oxeye_proto::refusal::{Reason, Refusal};
 use tonic::Status;
 
@@ -45,10 +48,15 @@ fn current_assignments(node: &Node, leader: &str) -> ShardAssignments {
             max_hash_inclusive: shard.range.max,
         }),
     });
+    let key_sorting = match node.settings.order {
+        _ if !node.settings.features.newer_fields => KeySorting::Unknown,
+        KeyOrder::Hierarchical => KeySorting::Hierarchical,
+        KeyOrder::Natural => KeySorting::Natural,
+    };
     let namespace = NamespaceShardsAssignment {
         assignments: assignments.collect(),
         shard_key_router: ShardKeyRouter::Xxhash3.into(),
-        ..Default::default()
+        key_sorting: key_sorting.into(),
     };
     ShardAssignments { namespaces: [(NAMESPACE.into(), namespace)].into(), ..Default::default() }
 }
@@ -67,15 +75,14 @@ pub(super) async fn notifications(
     while_open(&shard, Method::GetNotifications, async {
         let mut offset = match request.start_offset_exclusive {
             Some(offset) => offset,
-            None => {
-                let offset =
-                    node.read(node.snapshot(), shard.keys, |view| view.latest_offset()).await?;
-                let confirmation =
-                    NotificationBatch { shard: shard.id(), offset, ..Default::default() };
-                call.replies.send(&confirmation).await?;
-                offset
-            }
+            None => node.read(node.snapshot(), shard.keys, |view| view.latest_offset()).await?,
         };
+        if request.start_offset_exclusive.is_none() || node.settings.features.confirms_resumed_calls
+        {
+            let confirmation =
+                NotificationBatch { shard: shard.id(), offset, ..Default::default() };
+            call.replies.send(&confirmation).await?;
+        }
         loop {
             let committed = shard.committed.notified();
             let batches =

@@ -9,6 +9,7 @@ mod ledger;
 mod lifecycle;
 mod limits;
 mod model;
+mod newer;
 mod properties;
 mod reads;
 mod reference;

@@ -152,7 +152,11 @@ fn timeless(version: &mut Option<Version>) {
 async fn run(seed: u64, directory: Option<&Path>) {
     let key_order = ORDERS[seed as usize % 2];
     let builder = || {
-        let builder = Server::builder().shards(2).key_order(key_order).cache_size(TINY_CACHE);
+        let builder = Server::builder()
+            .features(V0_17_1)
+            .shards(2)
+            .key_order(key_order)
+            .cache_size(TINY_CACHE);
         directory.into_iter().fold(builder, |builder, path| builder.data_dir(path))
     };
     let (keys, model) = (vec![Bytes::new()], Model::default());

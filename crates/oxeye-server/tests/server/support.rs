@@ -6,6 +6,7 @@ use bytes::Bytes;
 use oxeye_proto::messages::*;
 use oxeye_proto::method::Method;
 use oxeye_proto::refusal::{Reason, Refusal};
+use oxeye_server::control::Features;
 use oxeye_server::{Builder, KeyOrder, Server};
 use prost::Message;
 use tonic::Status;
@@ -15,6 +16,10 @@ use crate::wire::{Call, Wire};
 pub(crate) const ORDERS: [KeyOrder; 2] = [KeyOrder::Hierarchical, KeyOrder::Natural];
 /// With the smallest cache, a few writes are enough for a checkpoint.
 pub(crate) const TINY_CACHE: usize = 64 << 10;
+
+/// The server answers as Oxia v0.17.1 does.
+pub(crate) const V0_17_1: Features =
+    Features { newer_fields: false, pads_deltas: false, confirms_resumed_calls: false };
 
 /// A number from the environment, for longer runs than CI's.
 pub(crate) fn setting(name: &str, default: u64) -> u64 {

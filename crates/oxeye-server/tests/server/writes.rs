@@ -10,8 +10,10 @@ use crate::support::*;
 #[tokio::test]
 async fn no_write_changes_the_servers_own_keys() {
     for order in ORDERS {
-        let (_server, wire) =
-            start(Server::builder().key_order(order).notifications_enabled(false)).await;
+        let (_server, wire) = start(
+            Server::builder().features(V0_17_1).key_order(order).notifications_enabled(false),
+        )
+        .await;
         let session = wire.create_session(0, 60_000).await.unwrap();
         wire.write(&puts([put("a", ""), put("/".repeat(40_000), "")])).await.unwrap();
         let own_keys = async || wire.list(internal_range("__oxia/", "")).await;
@@ -35,7 +37,8 @@ async fn no_write_changes_the_servers_own_keys() {
 #[tokio::test]
 async fn nothing_applies_behind_a_failed_write_and_the_server_still_restarts() {
     let directory = tempfile::tempdir().unwrap();
-    let (server, wire) = start(Server::builder().data_dir(directory.path())).await;
+    let (server, wire) =
+        start(Server::builder().features(V0_17_1).data_dir(directory.path())).await;
     for (failing, code) in
         [(put("__oxia/x", ""), Code::InvalidArgument), (sequential("q", 0), Code::Unknown)]
     {

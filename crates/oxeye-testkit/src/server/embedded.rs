@@ -5,10 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use oxeye_server::Server;
-use oxeye_server::control::{Backup, Control};
+use oxeye_server::control::{Backup, Control, Features};
 use tokio::time::{Instant, sleep};
 
-use super::{KeyOrder, TestServerBuilder};
+use super::{KeyOrder, Protocol, TestServerBuilder};
 use crate::link::Links;
 use crate::network::{Listener, Port};
 
@@ -90,7 +90,13 @@ impl Embedded {
 }
 
 async fn build(settings: &TestServerBuilder, created: Instant) -> io::Result<Server> {
+    let is_newer = settings.protocol == Some(Protocol::Newer);
     let mut builder = Server::builder()
+        .features(Features {
+            newer_fields: is_newer,
+            pads_deltas: is_newer,
+            confirms_resumed_calls: settings.confirms_resumed_calls,
+        })
         .without_listener()
         .shards(settings.shards)
         .notifications_enabled(settings.notifications)

@@ -1,6 +1,7 @@
 //! A server in one line: oxeye's own, or the real Oxia.
 
 mod embedded;
+mod protocol;
 mod standalone;
 mod store;
 
@@ -9,6 +10,7 @@ use std::{fmt, io};
 
 pub(crate) use embedded::Running;
 pub use embedded::SIMULATED_EPOCH_MS;
+pub use protocol::Protocol;
 pub use store::{Backup, Split, Store};
 
 use self::embedded::Embedded;
@@ -39,6 +41,8 @@ pub struct TestServerBuilder {
     retention: Duration,
     notifications: bool,
     embedded: bool,
+    protocol: Option<Protocol>,
+    confirms_resumed_calls: bool,
 }
 
 impl TestServerBuilder {
@@ -72,8 +76,25 @@ impl TestServerBuilder {
         Self { embedded: true, ..self }
     }
 
+    /// The generation of Oxia that the server answers as. The default is what the environment
+    /// variable `OXEYE_PROTOCOL` names, `v0.17.1` or `newer`, or else [`Protocol::V0_17_1`].
+    ///
+    /// [`Protocol::Newer`] starts oxeye's own server even when `OXIA_BIN` is set.
+    pub fn protocol(self, protocol: Protocol) -> Self {
+        Self { protocol: Some(protocol), ..self }
+    }
+
+    /// Answers a resumed notification call at once with an empty batch at the offset that it gave,
+    /// as a newer server may. This starts oxeye's own server even when `OXIA_BIN` is set.
+    pub fn confirm_resumed_calls(self) -> Self {
+        Self { confirms_resumed_calls: true, ..self.embedded() }
+    }
+
     /// Starts the server and waits until it serves.
-    pub async fn start(self) -> io::Result<TestServer> {
+    pub async fn start(mut self) -> io::Result<TestServer> {
+        let protocol = self.protocol.map_or_else(Protocol::from_environment, Ok)?;
+        self.protocol = Some(protocol);
+        self.embedded |= protocol == Protocol::Newer;
         let port = self.network.port("server")?;
         let engine = match process::oxia() {
             Some(binary) if !self.embedded && !self.network.is_in_process() => {
@@ -83,13 +104,19 @@ impl TestServerBuilder {
             }
             _ => Engine::Embedded(Embedded::new(&self, &port).await?),
         };
-        Ok(TestServer { engine, port })
+        Ok(TestServer { engine, port, protocol })
     }
 
     /// Starts a scripted [`Cluster`] of `nodes` nodes, always on the embedded server.
     pub async fn start_cluster(self, nodes: usize) -> io::Result<Cluster> {
         let key_order = self.key_order;
-        Cluster::start(self.embedded().start().await?, nodes, key_order).await
+        let server = self.embedded().start().await?;
+        let is_newer = server.protocol == Protocol::Newer;
+        let cluster = Cluster::start(server, nodes, key_order).await?;
+        if is_newer {
+            cluster.announce_key_order();
+        }
+        Ok(cluster)
     }
 }
 
@@ -109,6 +136,7 @@ impl TestServerBuilder {
 pub struct TestServer {
     engine: Engine,
     port: Port,
+    protocol: Protocol,
 }
 
 enum Engine {
@@ -131,6 +159,8 @@ impl TestServer {
             retention: Duration::from_secs(3600),
             notifications: true,
             embedded: false,
+            protocol: None,
+            confirms_resumed_calls: false,
         }
     }
 
@@ -142,6 +172,11 @@ impl TestServer {
     /// The network that the server is on.
     pub fn network(&self) -> &Network {
         self.port.network()
+    }
+
+    /// The generation of Oxia that the server answers as.
+    pub fn protocol(&self) -> Protocol {
+        self.protocol
     }
 
     /// Whether this is the real Oxia.

@@ -6,5 +6,6 @@ mod cluster;
 mod connection_faults;
 mod counting;
 mod external;
+mod protocols;
 mod servers;
 mod support;

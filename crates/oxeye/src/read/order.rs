@@ -31,6 +31,7 @@ pub(crate) async fn find_order(context: &Context) -> Result<KeyOrder> {
                     end_exclusive: Bytes::from_static(end),
                     secondary_index_name: None,
                     include_internal_keys: true,
+                    end_inclusive: false,
                 });
                 let call = pool.call(&address, Method::List, request);
                 async {

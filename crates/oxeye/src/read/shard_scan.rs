@@ -148,6 +148,7 @@ impl<T: Row> ShardScan<T> {
             end_exclusive: span.end,
             secondary_index_name: None,
             include_internal_keys: self.selection.internal_keys || self.selection.index.is_some(),
+            end_inclusive: false,
         });
         let open = |address| {
             let request = request.clone();

@@ -205,6 +205,7 @@ impl Inquiry {
             end_exclusive: end.into(),
             secondary_index_name: None,
             include_internal_keys: true,
+            end_inclusive: false,
         });
         let mut call = self.router.pool.call(&self.address, method, request).await?;
         Ok(call.message().await?.unwrap_or_default())
