@@ -9,8 +9,8 @@ use oxeye_proto::messages::ListResponse;
 
 use super::Cut;
 use super::rule::{Action, Request, Rule};
-use crate::Status;
 use crate::wire::decode;
+use crate::{Method, Status};
 
 #[derive(Default)]
 pub(super) struct Effects(Vec<Effect>);
@@ -74,6 +74,16 @@ impl Effects {
             })
         };
         ask(false).or_else(|| ask(true))
+    }
+
+    /// The request that stands for one from the client.
+    pub(super) fn rewrite_request(&self, method: Method, request: Bytes) -> Bytes {
+        self.actions().fold(request, |request, (rule, action)| match action {
+            Action::RewriteRequest(rewrite) => {
+                rewrite(method, &request).filter(|_| rule.fire()).unwrap_or(request)
+            }
+            _ => request,
+        })
     }
 
     /// The replies that stand for one from the server.

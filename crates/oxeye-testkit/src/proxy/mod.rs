@@ -5,6 +5,7 @@ mod calls;
 mod connection;
 mod effects;
 mod fault;
+mod gateway;
 mod lane;
 mod registry;
 mod relay;
@@ -114,11 +115,6 @@ impl Proxy {
     /// Answers like a server that has no health service.
     pub fn hide_health_service(&self) -> Fault {
         self.new_calls(Method::HEALTH).refuse(Status::new(Code::Unimplemented, "unknown service"))
-    }
-
-    /// Refuses reads of keys under `__oxia/`, as a gateway may for a token with few rights.
-    pub fn deny_internal_keys(&self) -> Fault {
-        self.new_calls(Method::READS).internal_keys(true).refuse(Code::PermissionDenied)
     }
 
     /// How many connections are open.

@@ -209,7 +209,7 @@ impl Relay {
                         self.refusal = is_stream.then(|| self.effects.screen(&request)).flatten();
                         if self.refusal.is_none() {
                             self.forwarded += 1;
-                            writer.start(next);
+                            writer.start(self.effects.rewrite_request(self.call.method, next));
                         }
                     }
                     Item::End(_) => writer.finish(),

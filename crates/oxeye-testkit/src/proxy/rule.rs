@@ -9,7 +9,7 @@ use bytes::Bytes;
 
 use super::calls::Selector;
 use super::{Call, Cut};
-use crate::Status;
+use crate::{Method, Status};
 
 pub(super) struct Rule {
     pub(super) selector: Selector,
@@ -34,6 +34,8 @@ pub(crate) enum Action {
     Inject(Vec<Bytes>),
     /// Sees each request before the server does, and may refuse it.
     Screen(Box<Screen>),
+    /// Replaces each request for which it gives another.
+    RewriteRequest(fn(Method, &Bytes) -> Option<Bytes>),
     /// Replaces each reply.
     Rewrite(Box<Rewrite>),
 }

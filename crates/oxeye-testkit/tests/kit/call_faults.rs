@@ -3,8 +3,8 @@ use std::time::Duration;
 use oxeye_testkit::internal::CallsExt;
 use oxeye_testkit::internal::proto::internal::COMMIT_OFFSET;
 use oxeye_testkit::internal::proto::messages::{
-    GetSequenceUpdatesRequest, GetSequenceUpdatesResponse, HealthCheckRequest, HealthCheckResponse,
-    ListResponse, PutRequest, RangeRequest, WriteRequest,
+    GetRequest, GetSequenceUpdatesRequest, GetSequenceUpdatesResponse, HealthCheckRequest,
+    HealthCheckResponse, ListResponse, PutRequest, RangeRequest, ReadRequest, WriteRequest,
 };
 use oxeye_testkit::{Code, Cut, End, Method, Reason, Status};
 use tokio::time::Instant;
@@ -179,6 +179,31 @@ fn the_health_service_and_internal_keys_can_be_withheld() {
         assert_eq!(code(check().await), Some(Code::Unimplemented));
         assert_eq!(code(bench.client.get(0, COMMIT_OFFSET).await), Some(Code::PermissionDenied));
         assert_eq!(bench.client.get(0, "a").await, Ok(None));
+    });
+}
+
+#[test]
+fn a_gateway_hides_or_refuses_internal_keys_also_among_ordinary_ones() {
+    with_proxy(async |bench| {
+        bench.client.put(0, "a", "1").await.unwrap();
+        let get = |key: &'static [u8]| GetRequest { key: key.into(), ..Default::default() };
+        let mixed = ReadRequest { shard: Some(0), gets: vec![get(b"a"), get(COMMIT_OFFSET)] };
+        let all =
+            RangeRequest { shard: Some(0), include_internal_keys: true, ..Default::default() };
+        let found = async || {
+            let replies = bench.client.read(&mixed).await.unwrap();
+            replies.iter().map(|reply| reply.version.is_some()).collect::<Vec<_>>()
+        };
+        assert_eq!(found().await, [true, true]);
+
+        let hiding = bench.proxy.hide_internal_keys();
+        assert_eq!(found().await, [true, false]);
+        assert_eq!(bench.client.list(&all).await.unwrap(), ["a"]);
+        hiding.lift();
+
+        bench.proxy.deny_internal_keys();
+        assert_eq!(code(bench.client.read(&mixed).await), Some(Code::PermissionDenied));
+        assert_eq!(code(bench.client.list(&all).await), Some(Code::PermissionDenied));
     });
 }
 
