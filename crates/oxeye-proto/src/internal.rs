@@ -12,6 +12,11 @@ pub const LAST_VERSION_ID: &[u8] = b"__oxia/last-version-id";
 pub const TERM: &[u8] = b"__oxia/term";
 /// Holds the shard's settings. Its place among the keys reveals the key order.
 pub const TERM_OPTIONS: &[u8] = b"__oxia/term-options";
+/// Only oxeye's server has it, with the value `oxeye`. A get finds it, and no range does.
+pub const OXEYE_SERVER: &[u8] = b"__oxia/oxeye-server";
+/// What the keys start with under which oxeye's server shows its records with their partition
+/// keys, to a range that starts here.
+pub const RECORDS: &str = "__oxia/records/";
 /// What the keys of stored notification batches start with.
 pub const NOTIFICATIONS: &str = "__oxia/notifications/";
 /// What the keys of sessions, and of their links to records, start with.

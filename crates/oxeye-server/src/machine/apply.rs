@@ -14,14 +14,11 @@ use oxeye_proto::{frame, internal, sequence};
 use prost::Message;
 
 use super::events::Events;
-use super::record::{Head, Record, Session};
+use super::record::{Head, NO_VERSION, Record, Session};
 use super::validate::Screen;
 use super::{Keyspace, View};
 use crate::features::Features;
 use crate::store::{Direction, Span, Transaction};
-
-/// The version id of the server's own records, and the condition "does not exist".
-const NO_VERSION: i64 = -1;
 
 /// One atomic change of a shard.
 pub(crate) enum Command {

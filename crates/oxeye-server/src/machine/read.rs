@@ -10,7 +10,7 @@ use prost::Message;
 use prost::encoding::{WireType, encode_key, encode_varint, encoded_len_varint};
 
 use super::keys::successor;
-use super::record::Record;
+use super::record::{NO_VERSION, Record};
 use super::{Keyspace, View, index};
 use crate::store::{Direction, Span};
 
@@ -138,6 +138,11 @@ fn get(view: View<'_>, request: &GetRequest, chunk: &mut Chunk) -> io::Result<Op
         return view.store.get(&stored_key, |stored| push(response, stored));
     }
     let (span, direction) = match comparison {
+        Comparison::Equal if key == internal::OXEYE_SERVER => {
+            let mut stored = Record::new(NO_VERSION, 0).encode_length_delimited_to_vec();
+            stored.extend_from_slice(b"oxeye");
+            return push(GetResponse::default(), &stored).map(Some);
+        }
         Comparison::Equal => {
             return view.store.get(&keys.stored(key), |stored| {
                 if key.starts_with(internal::NOTIFICATIONS.as_bytes()) {

@@ -6,6 +6,9 @@ use bytes::Bytes;
 use oxeye_proto::messages::{SecondaryIndex, Version};
 use prost::Message;
 
+/// The version id of the server's own records, and the condition "does not exist".
+pub(super) const NO_VERSION: i64 = -1;
+
 /// All of a record but its key and value. It is stored with a length prefix, before the value.
 #[derive(Clone, PartialEq, Message)]
 pub(crate) struct Record {

@@ -108,3 +108,10 @@ async fn a_message_is_sent_at_two_mebibytes_or_a_thousand_records() {
     let (_server, wire) = start(Server::builder()).await;
     assert_eq!(chunk_sizes(&wire).await, [&[64, 6][..], &[2, 2, 1], &[3, 2], &[1000, 1000, 1]]);
 }
+
+#[tokio::test]
+async fn the_server_names_itself_to_a_get_and_to_no_range() {
+    let (_server, wire) = start(Server::builder().features(V0_17_1)).await;
+    assert_eq!(wire.get(0, "__oxia/oxeye-server").await.value(), b"oxeye");
+    assert!(!wire.list(internal_range("", "")).await.contains(&bytes("__oxia/oxeye-server")));
+}
