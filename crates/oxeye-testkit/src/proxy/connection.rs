@@ -1,6 +1,7 @@
 //! One client connection, and the connection to the server that serves it.
 
 use std::io;
+use std::num::NonZeroU32;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -9,7 +10,7 @@ use h2::client::{ResponseFuture, SendRequest};
 use http::request::Parts;
 use tokio::sync::{Mutex, mpsc};
 
-use super::{Shared, relay};
+use super::{Proxy, Shared, relay};
 use crate::link::Link;
 use crate::{Connection, lock, wire};
 
@@ -26,6 +27,18 @@ pub(super) struct Client {
     pub(super) number: usize,
     /// The server's address and the connection to it, dialled by the first call that needs it.
     server: Mutex<Option<(String, SendRequest<Bytes>)>>,
+}
+
+impl Proxy {
+    /// Slows each client connection, open or later, to this many bytes a second in each direction,
+    /// pings included. `None` lifts the limit. Nothing is lost.
+    ///
+    /// # Panics
+    /// If the limit is zero, which is what [`freeze`](Self::freeze) is for.
+    pub fn limit_bandwidth(&self, bytes_per_second: impl Into<Option<u32>>) {
+        let above_zero = |rate| NonZeroU32::new(rate).expect("a bandwidth must be above zero");
+        self.shared.links.throttle(bytes_per_second.into().map(above_zero));
+    }
 }
 
 pub(super) fn accept(shared: &Arc<Shared>, connection: Connection) {

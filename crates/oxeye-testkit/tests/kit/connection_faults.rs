@@ -1,6 +1,7 @@
-use oxeye_testkit::{Code, End, Method};
+use oxeye_testkit::{Code, End, Method, Proxy, TestServer};
+use tokio::time::Instant;
 
-use crate::support::{code, is_silent, subscribe, with_proxy};
+use crate::support::{code, connect, is_silent, subscribe, with_proxy};
 
 #[test]
 fn a_forgotten_or_muted_connection_is_silent_and_a_new_one_works() {
@@ -95,5 +96,24 @@ fn the_proxy_outlives_its_server() {
         assert_eq!(code(bench.client.get(0, "a").await), Some(Code::Unavailable));
         bench.server.restart().await.unwrap();
         assert_eq!(bench.client.get(0, "a").await, Ok(None));
+    });
+}
+
+#[test]
+fn a_limit_on_bandwidth_slows_both_directions_until_it_is_lifted() {
+    oxeye_testkit::simulate(0, async |network| {
+        let server = TestServer::builder().network(&network).start().await.unwrap();
+        let proxy = Proxy::start(&server).unwrap();
+        let (client, value) = (connect(&network, proxy.address()).await, "v".repeat(500_000));
+        for (limit, tenths) in [(Some(100_000), 49..=51), (None, 0..=0)] {
+            proxy.limit_bandwidth(limit);
+            let start = Instant::now();
+            client.put(0, "a", &value).await.unwrap();
+            let sent = Instant::now();
+            client.get(0, "a").await.unwrap().unwrap();
+            for took in [sent - start, sent.elapsed()] {
+                assert!(tenths.contains(&(took.as_millis() / 100)), "{took:?} at {limit:?}");
+            }
+        }
     });
 }
