@@ -63,7 +63,9 @@ impl Throttle {
     fn poll_allowance(&mut self, cx: &mut Context<'_>) -> Poll<usize> {
         if self.paid > Instant::now() + Self::SLICE {
             let until = self.paid - Self::SLICE / 2;
-            ready!(self.timer.get_or_insert_with(|| Box::pin(sleep_until(until))).as_mut().poll(cx));
+            ready!(
+                self.timer.get_or_insert_with(|| Box::pin(sleep_until(until))).as_mut().poll(cx)
+            );
         }
         self.timer = None;
         let slice = (Self::SLICE * self.bytes_per_second.get()).as_secs();
@@ -161,7 +163,8 @@ impl Link {
                 None => MOST_AT_ONCE,
             }
         };
-        let moved = ready!(self.poll(side, cx, |it, forgotten, cx| operation(it, forgotten, most, cx)))?;
+        let moved =
+            ready!(self.poll(side, cx, |it, forgotten, cx| operation(it, forgotten, most, cx)))?;
         lock(&self.0).throttles[side].iter_mut().for_each(|throttle| throttle.charge(moved));
         Poll::Ready(Ok(moved))
     }
@@ -175,7 +178,8 @@ impl AsyncRead for Link {
     ) -> Poll<io::Result<()>> {
         let read = self.transfer(READER, cx, |mut connection, forgotten, most, cx| {
             loop {
-                let mut part = ReadBuf::new(buffer.initialize_unfilled_to(buffer.remaining().min(most)));
+                let mut part =
+                    ReadBuf::new(buffer.initialize_unfilled_to(buffer.remaining().min(most)));
                 ready!(connection.as_mut().poll_read(cx, &mut part))?;
                 if !forgotten || part.filled().is_empty() {
                     return Poll::Ready(Ok(part.filled().len()));

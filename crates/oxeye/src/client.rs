@@ -15,7 +15,9 @@ use crate::{
 /// A client of one namespace. Clones are cheap and share everything.
 ///
 /// It closes with [`close`](Self::close), or in the background when its last clone, subscription
-/// and reply are dropped.
+/// and reply are dropped. It also closes when the runtime in which it was made shuts down, or when
+/// one of its tasks panics, as in a token provider. Then every request and stream ends with a
+/// [`Closed`](crate::ErrorKind::Closed) error that names the cause.
 #[derive(Clone)]
 pub struct Client(Arc<Owner>);
 
@@ -50,9 +52,9 @@ impl Client {
     pub(crate) async fn open(resources: Arc<Resources>, config: Config) -> Result<Self> {
         let client =
             Self(Arc::new(Owner { context: Context::start(resources, config)?, closes: true }));
-        let Context { config, router, .. } = &**client.context();
+        let context @ Context { config, router, .. } = &**client.context();
         if !config.lazy
-            && let Err(error) = router.first_map(config.request_timeout).await
+            && let Err(error) = context.while_open(router.first_map(config.request_timeout)).await
         {
             client.close().await;
             return Err(error);

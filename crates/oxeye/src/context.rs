@@ -20,7 +20,7 @@ use crate::subscription::{Beat, Callbacks, Hub};
 use crate::sync::Tasks;
 use crate::transport::Pool;
 use crate::write::{OwnWrites, WriteJob};
-use crate::{Error, KeyOrder, Result};
+use crate::{KeyOrder, Result};
 
 /// The longest that closing waits for unanswered writes, and then for sessions to end.
 const CLOSE_GRACE: Duration = Duration::from_secs(5);
@@ -45,6 +45,17 @@ pub(crate) struct Context {
     closed: CancellationToken,
 }
 
+/// Held by the task that closes a client. If the runtime drops that task, this refuses further
+/// work and lets `close` return.
+struct CloseOnDrop(Arc<Context>);
+
+impl Drop for CloseOnDrop {
+    fn drop(&mut self) {
+        self.0.begin_close();
+        self.0.closed.cancel();
+    }
+}
+
 impl Context {
     pub(crate) fn start(resources: Arc<Resources>, config: Config) -> Result<Arc<Self>> {
         let router = resources.join(&config.namespace)?;
@@ -67,8 +78,7 @@ impl Context {
             closed: CancellationToken::new(),
             config,
         });
-        // The guard lets `close` return even if the runtime drops this task.
-        let closed = context.closed.clone().drop_guard();
+        let closed = CloseOnDrop(context.clone());
         let closing = context.clone().close_when_asked(resources.clone());
         resources.clients.spawn(async move {
             closing.await;
@@ -83,6 +93,7 @@ impl Context {
             biased;
             () = self.tasks.stop.cancelled() => {}
             () = resources.clients.stop.cancelled() => self.begin_close(),
+            () = self.tasks.failed() => self.begin_close(),
         }
         // Sessions outlive the last writes, and calls are cancelled before connections end.
         self.tasks.shut_down().await;
@@ -126,7 +137,7 @@ impl Context {
     pub(crate) async fn while_open<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
         tokio::select! {
             biased;
-            () = self.tasks.stop.cancelled() => Err(Error::closed()),
+            () = self.tasks.stop.cancelled() => Err(self.tasks.closed_error()),
             result = work => result,
         }
     }

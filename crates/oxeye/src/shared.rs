@@ -62,7 +62,9 @@ impl Drop for Share {
     fn drop(&mut self) {
         let mut users = lock(&self.0.users);
         users.shared = false;
-        if users.is_empty() {
+        let last = users.is_empty();
+        drop(users);
+        if last {
             self.0.pool.stop();
         }
     }
@@ -117,8 +119,8 @@ impl Resources {
     /// Adds a client. The namespace's first one starts its assignment subscription.
     pub(crate) fn join(&self, name: &str) -> Result<Arc<Router>> {
         let mut users = lock(&self.users);
-        if self.clients.stop.is_cancelled() {
-            return Err(Error::closed());
+        if self.clients.stop.is_cancelled() || self.clients.has_failed() {
+            return Err(self.clients.closed_error());
         }
         users.clients += 1;
         let namespace = users.namespaces.entry(name.into()).or_insert_with(|| {

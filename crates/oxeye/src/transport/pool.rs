@@ -188,7 +188,8 @@ impl Pool {
 
     pub(super) async fn authorize(&self, headers: &mut HeaderMap) -> Result<()> {
         if let Some(token) = &self.options.token {
-            headers.insert(AUTHORIZATION, Box::pin(token.header()).await?);
+            let header = Box::pin(self.tasks.foreign("the token provider", token.header()));
+            headers.insert(AUTHORIZATION, header.await??);
         }
         Ok(())
     }
@@ -252,7 +253,11 @@ impl Pool {
     async fn dial(self: &Arc<Self>, node: &Arc<Node>) -> Result<Connection> {
         let target = &node.address.target;
         let io = match &self.options.connector {
-            Some(connector) => connector(target.to_string()).await,
+            Some(connector) => {
+                self.tasks
+                    .foreign("the connector", async { connector(target.to_string()).await })
+                    .await?
+            }
             None => (TcpStream::connect(&**target).await).and_then(|stream| {
                 stream.set_nodelay(true).map(|()| Box::new(stream) as Box<dyn Io>)
             }),
