@@ -2,15 +2,18 @@
 
 use std::pin::Pin;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::task::{Context, Poll, ready};
 
 use bytes::{Buf, Bytes};
 use h2::client::ResponseFuture;
 use h2::{RecvStream, SendStream};
+use http::header::{DATE, SERVER, VIA};
 use http::{HeaderValue, Response, StatusCode};
 use http_body::Frame;
 use oxeye_proto::method::MAX_MESSAGE_BYTES;
 use prost::Message;
+use tokio::time::Instant;
 use tonic::codec::{BufferSettings, DecodeBuf, Decoder};
 use tonic::{Code, Status, Streaming};
 use tracing::Span;
@@ -19,12 +22,24 @@ use super::connection::Slot;
 use super::{failure, token};
 use crate::{Error, ErrorKind, Result};
 
+/// What nginx lets one call send by default, in all its messages together.
+const PROXY_BODY_BYTES: usize = 1 << 20;
+/// A smaller request holds up no ping for long, so it is not counted as an upload.
+const UPLOAD_BYTES: usize = 16 << 10;
+
 pub(crate) struct Call {
     response: Stage,
     request: SendStream<Bytes>,
     slot: Slot,
     authorization: Option<HeaderValue>,
     span: Span,
+    sent: usize,
+    /// The large requests that have no answer: how many, and their bytes.
+    uploads: (usize, usize),
+    /// Whether the response came straight from a gRPC server. It is `None` until there is one.
+    direct: Option<bool>,
+    /// The bytes of the response so far. There is no count before its headers.
+    received: Option<Arc<AtomicU64>>,
 }
 
 enum Stage {
@@ -47,6 +62,10 @@ impl Call {
             slot,
             authorization,
             span: Span::none(),
+            sent: 0,
+            uploads: (0, 0),
+            direct: None,
+            received: None,
         }
     }
 
@@ -58,12 +77,46 @@ impl Call {
 
     /// Queues a framed message. If the call has failed, the response says why.
     pub(crate) fn send(&mut self, frame: Bytes, last: bool) {
+        self.sent = self.sent.saturating_add(frame.len());
+        if frame.len() >= UPLOAD_BYTES {
+            self.uploads = (self.uploads.0 + 1, self.uploads.1 + frame.len());
+            self.slot.traffic().upload_began(frame.len());
+        }
         let _ = self.request.send_data(frame, last);
+    }
+
+    /// Whether a frame of `bytes` should be sent on this call, and not on a new one. A proxy may cut
+    /// a call that sends too much, or whose connection it has asked to end, with requests in doubt.
+    pub(crate) fn has_room(&self, bytes: usize) -> bool {
+        let fits = self.direct == Some(true) || self.sent + bytes <= PROXY_BODY_BYTES;
+        self.sent == 0 || (fits && !self.slot.is_draining())
+    }
+
+    /// Whether a gRPC response has begun.
+    pub(crate) fn has_response(&self) -> bool {
+        self.direct.is_some()
+    }
+
+    /// When the call's connection was established.
+    #[allow(dead_code)]
+    pub(crate) fn connected_at(&self) -> Instant {
+        self.slot.established()
+    }
+
+    /// How many bytes of the response have come, whole messages or not. It rises only while
+    /// [`message`](Self::message) is polled.
+    #[allow(dead_code)]
+    pub(crate) fn progress(&self) -> u64 {
+        self.received.as_ref().map_or(0, |received| received.load(Relaxed))
     }
 
     /// The next message, or `None` after status OK. It is safe to cancel.
     pub(crate) async fn message(&mut self) -> Result<Option<Bytes>> {
         let result = std::future::poll_fn(|cx| self.poll_message(cx)).await;
+        if let (count @ 1.., bytes) = self.uploads {
+            self.uploads = (count - 1, bytes - bytes / count);
+            self.slot.traffic().upload_ended(bytes / count);
+        }
         result.map_err(|error| {
             self.authorization.iter().fold(self.slot.explain(error), token::redact)
         })
@@ -83,7 +136,7 @@ impl Call {
                 Stage::Headers(future) => {
                     let response = ready!(Pin::new(future).poll(cx));
                     self.response = Stage::Ended;
-                    self.response = after_headers(response.map_err(|e| failure::from_h2(&e))?)?;
+                    self.on_headers(response.map_err(|e| failure::before_response(&e))?)?;
                 }
                 Stage::Messages(messages) => {
                     let message = ready!(futures_core::Stream::poll_next(Pin::new(messages), cx));
@@ -94,22 +147,36 @@ impl Call {
             }
         }
     }
+
+    fn on_headers(&mut self, response: Response<RecvStream>) -> Result<()> {
+        if let Some(outcome) = failure::from_trailers(response.headers()) {
+            return outcome;
+        }
+        if response.status() != StatusCode::OK {
+            return Err(failure::from_http(response.status()));
+        }
+        // Proxies add these headers, and Oxia sends none of them.
+        self.direct =
+            Some(![SERVER, DATE, VIA].iter().any(|it| response.headers().contains_key(it)));
+        let received = self.received.insert(Arc::default()).clone();
+        let body = Body { stream: Some(response.into_body()), received };
+        let messages =
+            Streaming::new_response(Raw, body, StatusCode::OK, None, Some(MAX_MESSAGE_BYTES));
+        self.response = Stage::Messages(Box::new(messages));
+        Ok(())
+    }
+}
+
+impl Drop for Call {
+    fn drop(&mut self) {
+        if self.uploads.1 > 0 {
+            self.slot.traffic().upload_ended(self.uploads.1);
+        }
+    }
 }
 
 pub(crate) fn decode<M: Message + Default>(message: Bytes) -> Result<M> {
     M::decode(message).map_err(Error::protocol)
-}
-
-fn after_headers(response: Response<RecvStream>) -> Result<Stage> {
-    if let Some(outcome) = failure::from_trailers(response.headers()) {
-        return outcome.map(|()| Stage::Ended);
-    }
-    if response.status() != StatusCode::OK {
-        return Err(failure::from_http(response.status()));
-    }
-    let body = Body(Some(response.into_body()));
-    let limit = Some(MAX_MESSAGE_BYTES);
-    Ok(Stage::Messages(Box::new(Streaming::new_response(Raw, body, StatusCode::OK, None, limit))))
 }
 
 fn from_decoder(status: &Status) -> Error {
@@ -140,7 +207,10 @@ impl Decoder for Raw {
 
 /// A response's body. Every ending but status OK is an error, which tonic carries as a source: a
 /// stream that is cut without a status must not pass for a whole one.
-struct Body(Option<RecvStream>);
+struct Body {
+    stream: Option<RecvStream>,
+    received: Arc<AtomicU64>,
+}
 
 impl Body {
     fn poll(stream: &mut RecvStream, cx: &mut Context<'_>) -> Poll<Result<Frame<Bytes>>> {
@@ -166,10 +236,11 @@ impl http_body::Body for Body {
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
-        let Some(stream) = &mut self.0 else { return Poll::Ready(None) };
+        let Some(stream) = &mut self.stream else { return Poll::Ready(None) };
         let frame = ready!(Self::poll(stream, cx));
-        if !frame.as_ref().is_ok_and(Frame::is_data) {
-            self.0 = None;
+        match frame.as_ref().ok().and_then(Frame::data_ref) {
+            Some(data) => drop(self.received.fetch_add(data.len() as u64, Relaxed)),
+            None => self.stream = None,
         }
         Poll::Ready(Some(frame.map_err(|error| {
             let mut status = Status::unknown("");

@@ -16,6 +16,7 @@ use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
 use tokio_util::sync::CancellationToken;
 
 use super::pool::{Node, Pool};
+use super::traffic::Traffic;
 use super::{Call, Io, failure};
 use crate::{Error, ErrorKind, Result};
 
@@ -40,6 +41,10 @@ struct Shared {
     calls: AtomicUsize,
     /// Takes no new calls, as after a GOAWAY.
     retired: AtomicBool,
+    /// Takes no new calls for now: its health checks go unanswered, while data still moves.
+    congested: AtomicBool,
+    established: Instant,
+    traffic: Arc<Traffic>,
     /// Why the connection ended. Its calls only learn that it did.
     death: OnceLock<Error>,
     dead: CancellationToken,
@@ -49,6 +54,19 @@ struct Shared {
 pub(super) struct Slot(Arc<Shared>);
 
 impl Slot {
+    pub(super) fn traffic(&self) -> &Traffic {
+        &self.0.traffic
+    }
+
+    pub(super) fn established(&self) -> Instant {
+        self.0.established
+    }
+
+    /// Whether new calls go to another connection.
+    pub(super) fn is_draining(&self) -> bool {
+        self.0.retired.load(Relaxed) || self.0.congested.load(Relaxed)
+    }
+
     pub(super) fn explain(&self, error: Error) -> Error {
         let lost = error.is_transient() && error.refusal().is_none() && !error.was_turned_away();
         self.0.death.get().filter(|_| lost).cloned().unwrap_or(error).at(&self.0.address)
@@ -71,7 +89,12 @@ impl Shared {
 
 impl Connection {
     /// Returns once the peer has answered a ping, so its limit on calls is known.
-    pub(super) async fn start(pool: &Arc<Pool>, node: &Arc<Node>, io: Box<dyn Io>) -> Result<Self> {
+    pub(super) async fn start(
+        pool: &Arc<Pool>,
+        node: &Arc<Node>,
+        io: Box<dyn Io>,
+        traffic: Arc<Traffic>,
+    ) -> Result<Self> {
         let (sender, mut driver) = h2::client::Builder::new()
             .initial_window_size(CALL_WINDOW)
             .initial_connection_window_size(CONNECTION_WINDOW)
@@ -90,6 +113,9 @@ impl Connection {
             address: node.address.target.clone(),
             calls: AtomicUsize::new(0),
             retired: AtomicBool::new(false),
+            congested: AtomicBool::new(false),
+            established: Instant::now(),
+            traffic,
             death: OnceLock::new(),
             dead: CancellationToken::new(),
         });
@@ -99,7 +125,7 @@ impl Connection {
                 biased;
                 ended = &mut driver => shared.end(match ended {
                     Ok(()) => Error::unavailable("the server closed the connection"),
-                    Err(error) => failure::from_h2(&error).turned_away(false),
+                    Err(error) => failure::from_h2(&error),
                 }),
                 () = shared.dead.cancelled() => {}
             }
@@ -120,6 +146,7 @@ impl Connection {
     pub(super) fn has_room(&self) -> bool {
         let allowed = self.sender.current_max_send_streams().min(MAX_CALLS);
         self.calls() < allowed.saturating_sub(1).max(allowed.min(1))
+            && !self.shared.congested.load(Relaxed)
     }
 
     pub(super) fn reserve(&self) -> Slot {
@@ -145,7 +172,7 @@ impl Connection {
             biased;
             () = pool.tasks.stop.cancelled() => None,
             () = shared.dead.cancelled() => shared.death.get().cloned(),
-            error = keep_alive(pings, pool.options.keepalive) => Some(error),
+            error = keep_alive(pings, &shared.traffic, pool.options.keepalive) => Some(error),
             error = self.check_health(&pool, &node) => Some(error),
         };
         shared.retired.store(true, Relaxed);
@@ -168,29 +195,48 @@ impl Connection {
     async fn check_health(self, pool: &Pool, node: &Node) -> Error {
         let interval = pool.options.health_interval;
         let mut next = Instant::now() + if node.is_healthy() { interval } else { Duration::ZERO };
-        let mut misses = 0;
-        while misses < HEALTH_MISSES {
+        let (mut misses, mut busy) = (0, Instant::now());
+        loop {
             sleep_until(next).await;
-            next = Instant::now() + interval;
+            let (start, before) = (Instant::now(), self.shared.traffic.counts());
+            next = start + interval;
             // A peer that allows one call, which is taken, cannot be asked.
             if self.calls() >= self.sender.current_max_send_streams() {
                 continue;
             }
-            let passed = timeout_at(next, self.clone().answers_check(pool, node)).await == Ok(true);
+            // The checks that follow a miss only confirm it, while calls wait for the verdict.
+            let due = if misses == 0 { next } else { start + interval / 2 };
+            let answer = timeout_at(due, self.clone().answers_check(pool, node)).await.ok();
             if self.is_retired() {
                 // The calls that are left may finish. Pings and their own checks watch over them.
                 return std::future::pending().await;
             }
-            misses = if passed { 0 } else { misses + 1 };
+            let (now, counts, passed) =
+                (Instant::now(), self.shared.traffic.counts(), answer == Some(true));
+            misses = if passed { 0 } else { HEALTH_MISSES.min(misses + 1) };
+            self.shared.congested.store(misses == HEALTH_MISSES, Relaxed);
+            if passed || counts.data_moved_since(&before) {
+                busy = now;
+            }
+            if answer.is_none() {
+                next = due;
+                // The check may be waiting behind data.
+                if now <= busy + counts.upload_time() {
+                    continue;
+                }
+            }
             node.set_healthy(passed);
+            if misses == HEALTH_MISSES {
+                let why = format_args!("the server missed {HEALTH_MISSES} health checks in a row");
+                return Error::unavailable(why);
+            }
         }
-        Error::unavailable(format_args!("the server missed {HEALTH_MISSES} health checks in a row"))
     }
 
     async fn answers_check(mut self, pool: &Pool, node: &Node) -> bool {
         // Without a token the server refuses the check, which is an answer too.
         let mut headers = HeaderMap::new();
-        let _ = timeout(pool.options.health_interval / 2, pool.authorize(&mut headers)).await;
+        let _ = timeout(pool.options.health_interval / 4, pool.authorize(&mut headers)).await;
         let request = node.request(Method::HealthCheck, headers);
         let Ok(mut call) = self.open(request, self.reserve()) else { return false };
         call.send(frame::encode(&HealthCheckRequest::default()), true);
@@ -201,13 +247,19 @@ impl Connection {
     }
 }
 
-async fn keep_alive(mut pings: PingPong, (interval, patience): (Duration, Duration)) -> Error {
+async fn keep_alive(
+    mut pings: PingPong,
+    traffic: &Traffic,
+    (interval, patience): (Duration, Duration),
+) -> Error {
     loop {
         sleep(interval).await;
-        match timeout(patience, pings.ping(Ping::opaque())).await {
-            Ok(Ok(_)) => {}
-            Ok(Err(error)) => return failure::from_h2(&error),
-            Err(_) => {
+        tokio::select! {
+            biased;
+            pong = pings.ping(Ping::opaque()) => if let Err(error) = pong {
+                return failure::from_h2(&error);
+            },
+            () = traffic.silence(patience) => {
                 return Error::unavailable(format_args!("no answer to a ping in {patience:?}"));
             }
         }

@@ -59,6 +59,11 @@ fn from_status(status: &Status, refusal: Option<Refusal>) -> Error {
 
 /// A response that is not gRPC, as from a proxy or a web server.
 pub(super) fn from_http(status: StatusCode) -> Error {
+    if status == StatusCode::PAYLOAD_TOO_LARGE {
+        let why = "a proxy refused the request as too large (HTTP status 413); in nginx the limit \
+                   is client_max_body_size";
+        return Error::new(ErrorKind::TooLarge, why);
+    }
     let kind = match status.as_u16() {
         401 => ErrorKind::Unauthenticated,
         403 => ErrorKind::PermissionDenied,
@@ -73,12 +78,16 @@ pub(super) fn from_http(status: StatusCode) -> Error {
 pub(super) fn from_h2(error: &h2::Error) -> Error {
     match error.get_io() {
         Some(error) => from_io("the connection was lost", error),
-        None => Error::unavailable(format_args!("the call was cut: {error}")).turned_away(
-            error.is_reset()
-                && error.is_remote()
-                && error.reason() == Some(h2::Reason::REFUSED_STREAM),
-        ),
+        None => Error::unavailable(format_args!("the call was cut: {error}")),
     }
+}
+
+/// The failure of a call that has had no response. In two ways a peer promises that it has not
+/// looked at the call: REFUSED_STREAM, and a GOAWAY whose last stream is an earlier one. h2 gives a
+/// peer's GOAWAY to just those calls; the others end as their connection does.
+pub(super) fn before_response(error: &h2::Error) -> Error {
+    let refused = error.is_reset() && error.reason() == Some(h2::Reason::REFUSED_STREAM);
+    from_h2(error).turned_away(error.is_remote() && (refused || error.is_go_away()))
 }
 
 pub(super) fn from_io(what: &str, error: &io::Error) -> Error {

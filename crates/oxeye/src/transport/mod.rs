@@ -8,12 +8,14 @@
 mod address;
 mod call;
 mod connection;
+mod dial;
 mod failure;
 mod options;
 mod pool;
 #[cfg(feature = "tls")]
 mod tls;
 mod token;
+mod traffic;
 
 pub(crate) use address::Address;
 pub(crate) use call::{Call, decode};

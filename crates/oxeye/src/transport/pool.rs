@@ -11,16 +11,18 @@ use oxeye_proto::frame;
 use oxeye_proto::messages::{GetRequest, GetResponse, ReadRequest, ReadResponse};
 use oxeye_proto::method::Method;
 use prost::Message;
-use tokio::net::TcpStream;
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::sleep;
 
 use super::connection::{Connection, Slot};
 use super::options::MAX_CONNECTIONS;
-use super::{Address, Call, Io, Options, decode, failure};
+use super::{Address, Call, Options, decode};
 use crate::blocking::Worker;
 use crate::sync::{Randomness, Tasks, lock};
 use crate::{Error, Result};
+
+/// How many nodes are remembered, with their health, before those out of use are dropped.
+const UNUSED_NODES: usize = 256;
 
 pub(crate) struct Pool {
     /// The addresses that the user gave.
@@ -41,10 +43,12 @@ pub(super) struct Node {
     pub(super) address: Address,
     authority: Authority,
     connections: Mutex<Vec<Connection>>,
-    /// Held while dialling. It keeps the last failure, for those who waited meanwhile.
-    dial: tokio::sync::Mutex<Option<(Instant, Error)>>,
+    dial: Mutex<Option<Dial>>,
     healthy: watch::Sender<bool>,
 }
+
+/// A dial that is under way, and then its outcome.
+type Dial = watch::Receiver<Option<Result<Connection>>>;
 
 impl Pool {
     pub(crate) fn new(options: Options, tasks: Tasks) -> Result<Self> {
@@ -174,6 +178,16 @@ impl Pool {
         }
     }
 
+    /// Whether the last dial of the node, or its last health check, failed.
+    pub(crate) fn is_down(&self, address: &Address) -> bool {
+        lock(&self.nodes).get(address).is_some_and(|node| !node.is_healthy())
+    }
+
+    /// Why the tasks of these connections and their clients have died, if they have.
+    pub(crate) fn failure(&self) -> Option<Error> {
+        self.tasks.failure()
+    }
+
     pub(crate) fn worker(&self) -> Option<&Arc<Worker>> {
         self.options.worker.as_ref()
     }
@@ -200,13 +214,15 @@ impl Pool {
             return node.clone();
         }
         // Only its connections' tasks and its callers hold a node, so these are out of use.
-        nodes.retain(|_, node| Arc::strong_count(node) > 1);
+        if nodes.len() >= UNUSED_NODES {
+            nodes.retain(|_, node| Arc::strong_count(node) > 1);
+        }
         let authority = self.authority.as_ref().unwrap_or(&address.name);
         let node = Arc::new(Node {
             address: address.clone(),
             authority: authority.parse().expect("addresses are checked when they are parsed"),
             connections: Mutex::default(),
-            dial: tokio::sync::Mutex::default(),
+            dial: Mutex::default(),
             healthy: watch::Sender::new(true),
         });
         nodes.insert(address.clone(), node.clone());
@@ -221,72 +237,72 @@ impl Pool {
     }
 
     async fn add_connection(self: &Arc<Self>, node: &Arc<Node>) -> Result<(Connection, Slot)> {
-        let asked = Instant::now();
-        let mut failure = node.dial.lock().await;
-        if let Some(found) = node.reserve(self.options.per_node) {
-            return Ok(found);
+        loop {
+            let mut dial = self.dial(node)?;
+            let outcome = dial.wait_for(Option::is_some).await.ok().and_then(|it| it.clone());
+            let connection = outcome.unwrap_or_else(|| Err(self.tasks.closed_error()))?;
+            if let Some(found) = node.reserve(self.options.per_node) {
+                return Ok(found);
+            }
+            // Unless other callers have filled it, another would be no better.
+            if connection.calls() == 0 || connection.is_retired() {
+                let slot = connection.reserve();
+                return Ok((connection, slot));
+            }
         }
-        if let Some((_, error)) = failure.as_ref().filter(|(at, _)| *at > asked) {
-            return Err(error.clone());
-        }
-        if self.tasks.stop.is_cancelled() {
-            return Err(Error::closed());
+    }
+
+    /// Joins the node's dial, or starts one. It has a task of its own, so that it gets to its end
+    /// also when it takes longer than any of its callers waits.
+    fn dial(self: &Arc<Self>, node: &Arc<Node>) -> Result<Dial> {
+        node.forget_retired();
+        let mut running = lock(&node.dial);
+        if let Some(dial) = &*running {
+            return Ok(dial.clone());
         }
         if lock(&node.connections).len() >= MAX_CONNECTIONS {
             return Err(Error::unavailable(format_args!(
                 "all {MAX_CONNECTIONS} connections to the node hold as many calls as it allows"
             )));
         }
-        let limit = self.options.connect_timeout;
-        let dialled = timeout(limit, self.dial(node)).await.unwrap_or_else(|_| {
-            Err(Error::unavailable(format_args!("cannot connect: no answer within {limit:?}")))
-        });
-        let connection = dialled.inspect_err(|error| {
-            *failure = Some((Instant::now(), error.clone()));
-            node.set_healthy(false);
-        })?;
-        let slot = connection.reserve();
-        lock(&node.connections).push(connection.clone());
-        Ok((connection, slot))
-    }
-
-    async fn dial(self: &Arc<Self>, node: &Arc<Node>) -> Result<Connection> {
-        let target = &node.address.target;
-        let io = match &self.options.connector {
-            Some(connector) => {
-                self.tasks
-                    .foreign("the connector", async { connector(target.to_string()).await })
-                    .await?
+        let (report, dial) = watch::channel(None);
+        *running = Some(dial.clone());
+        drop(running);
+        let (pool, node) = (self.clone(), node.clone());
+        self.tasks.spawn_abortable(async move {
+            let outcome = super::dial::dial(&pool, &node).await;
+            match &outcome {
+                Ok(connection) => lock(&node.connections).push(connection.clone()),
+                Err(_) => node.set_healthy(false),
             }
-            None => (TcpStream::connect(&**target).await).and_then(|stream| {
-                stream.set_nodelay(true).map(|()| Box::new(stream) as Box<dyn Io>)
-            }),
-        };
-        let mut io = io.map_err(|error| failure::from_io("cannot connect", &error))?;
-        if node.address.tls {
-            io = self.handshaker()?.secure(io, &node.address).await?;
-        }
-        Connection::start(self, node, io).await
+            *lock(&node.dial) = None;
+            report.send_replace(Some(outcome));
+        });
+        Ok(dial)
     }
 
     #[cfg(feature = "tls")]
-    fn handshaker(&self) -> Result<&super::tls::Handshaker> {
+    pub(super) fn handshaker(&self) -> Result<&super::tls::Handshaker> {
         let build = || super::tls::Handshaker::new(&self.options.tls.clone().unwrap_or_default());
         self.handshaker.get_or_init(build).as_ref().map_err(Error::clone)
     }
 
     #[cfg(not(feature = "tls"))]
-    fn handshaker(&self) -> Result<NoTls> {
+    pub(super) fn handshaker(&self) -> Result<NoTls> {
         Err(Error::config("the address needs TLS, and oxeye was built without its `tls` feature"))
     }
 }
 
 #[cfg(not(feature = "tls"))]
-enum NoTls {}
+pub(super) enum NoTls {}
 
 #[cfg(not(feature = "tls"))]
 impl NoTls {
-    async fn secure(self, _: Box<dyn Io>, _: &Address) -> Result<Box<dyn Io>> {
+    pub(super) async fn secure(
+        self,
+        _: Box<dyn super::Io>,
+        _: &Address,
+    ) -> Result<Box<dyn super::Io>> {
         match self {}
     }
 }
@@ -294,14 +310,15 @@ impl NoTls {
 impl Node {
     /// A place on a connection, unless another connection should be opened for it.
     fn reserve(&self, spread: usize) -> Option<(Connection, Slot)> {
-        let mut connections = lock(&self.connections);
-        connections.retain(|connection| !connection.is_retired());
-        let best = connections.iter().filter(|c| c.has_room()).min_by_key(|c| c.calls())?;
-        (best.calls() == 0 || connections.len() >= spread).then(|| (best.clone(), best.reserve()))
+        let connections = lock(&self.connections);
+        let usable = connections.iter().filter(|connection| !connection.is_retired());
+        let best = usable.clone().filter(|c| c.has_room()).min_by_key(|c| c.calls())?;
+        (best.calls() == 0 || usable.count() >= spread).then(|| (best.clone(), best.reserve()))
     }
 
     pub(super) fn forget_retired(&self) {
-        lock(&self.connections).retain(|connection| !connection.is_retired());
+        // Dropping a connection's last handle wakes its task, so that happens after the lock.
+        let _retired: Vec<_> = lock(&self.connections).extract_if(.., |c| c.is_retired()).collect();
     }
 
     pub(super) fn is_healthy(&self) -> bool {

@@ -35,6 +35,12 @@ struct Lane {
     stream: Option<Stream>,
     /// The batches that were sent on the stream and are unanswered, oldest first.
     in_flight: VecDeque<(Batch, Flight)>,
+    /// Whether the stream takes over from a full one, whose leader has answered.
+    renewed: bool,
+    /// The length of the last batch's request, as a guess at the next one's.
+    last_request: usize,
+    /// The limit on a batch's bytes. It falls when a proxy refuses a batch as too large.
+    batch_bytes: usize,
     /// What has to be done before the front job can leave. Later jobs wait behind it.
     chore: Option<BoxFuture<Done>>,
     session: Option<Session>,
@@ -72,6 +78,9 @@ pub(super) async fn run(queue: Queue<WriteJob>) {
         queue,
         stream: None,
         in_flight: VecDeque::new(),
+        renewed: false,
+        last_request: 0,
+        batch_bytes: context.config.batch_bytes,
         chore: None,
         session: None,
         sequences: Checked::default(),
@@ -98,7 +107,7 @@ pub(super) async fn run(queue: Queue<WriteJob>) {
                 close_by = Some(Instant::now() + context.close_grace());
             }
             () = or_pending(close_by.map(sleep_until)) => {
-                lane.end_stream(Error::closed(), false);
+                lane.end_stream(context.tasks.closed_error(), false);
                 return lane.queue.close();
             }
         }
@@ -115,13 +124,13 @@ impl Lane {
                 stream.deposed.get_or_insert_with(Instant::now);
                 return true;
             }
-            self.stream = None;
+            (self.stream, self.renewed) = (None, false);
         }
         match place {
             _ if self.queue.is_empty() => {}
             Place::Leader(leader) => self.send_to(leader),
             Place::Unknown if self.queue.context.is_closing() && self.queue.shard() >= 0 => {
-                self.queue.fail_all(&Error::closed());
+                self.queue.fail_all(&self.queue.context.tasks.closed_error());
             }
             Place::Unknown => {}
             Place::Failed(error) => self.queue.fail_all(&error),
@@ -134,7 +143,7 @@ impl Lane {
     }
 
     fn send_to(&mut self, leader: Address) {
-        while self.chore.is_none() && !self.queue.is_resting() && self.has_window() {
+        while self.chore.is_none() && !self.queue.is_resting() && self.make_room() {
             match self.need() {
                 None if self.queue.is_empty() => return,
                 None if self.stream.is_none() => self.chore = Some(self.open(leader.clone())),
@@ -148,10 +157,18 @@ impl Lane {
         }
     }
 
-    /// Until a stream has answered it gets one batch, so that a refusal proves what it refused.
-    fn has_window(&self) -> bool {
-        let answered = self.stream.as_ref().is_some_and(|stream| stream.answered);
-        self.in_flight.len() < if answered { self.queue.context.config.write_window } else { 1 }
+    /// Whether another batch may leave. Until a leader has answered it gets one, so that a refusal
+    /// proves what it refused. A full stream is replaced after its last reply, which keeps the order.
+    fn make_room(&mut self) -> bool {
+        let Some(stream) = &self.stream else { return true };
+        if !stream.call.has_room(self.last_request) {
+            if self.in_flight.is_empty() {
+                (self.stream, self.renewed) = (None, true);
+            }
+            return self.stream.is_none();
+        }
+        let proved = stream.answered || self.renewed;
+        self.in_flight.len() < if proved { self.queue.context.config.write_window } else { 1 }
     }
 
     /// What the front job still needs. An ephemeral one gets its session here.
@@ -184,8 +201,7 @@ impl Lane {
     }
 
     fn send_batch(&mut self) {
-        let (capacity, max_bytes) =
-            (self.queue.batch_capacity(), self.queue.context.config.batch_bytes);
+        let (capacity, max_bytes) = (self.queue.batch_capacity(), self.batch_bytes);
         let mut batch = Batch::with_capacity(capacity);
         while batch.jobs.len() < capacity
             && self.need().is_none()
@@ -204,6 +220,10 @@ impl Lane {
         if let Some(stream) = self.stream.as_mut().filter(|_| !batch.jobs.is_empty()) {
             let (shard, metrics) = (self.queue.shard(), &self.queue.context.metrics);
             let request = batch.encode(shard);
+            self.last_request = request.len();
+            if !stream.call.has_room(request.len()) {
+                return self.queue.requeue(batch.jobs.into_iter());
+            }
             let flight = metrics.batch("write", shard, batch.jobs.len(), request.len());
             stream.call.send(request, false);
             stream.used = true;
@@ -293,9 +313,23 @@ impl Lane {
         let ended = || Error::unavailable("the server ended the write stream");
         if let Err(error) = reply.and_then(|message| self.answer(&message.ok_or_else(ended)?)) {
             let answered = self.stream.as_ref().is_some_and(|stream| stream.answered);
+            let responded = self.stream.as_ref().is_some_and(|stream| stream.call.has_response());
+            if error.kind() == ErrorKind::TooLarge && !responded && self.in_flight.len() == 1 {
+                return self.on_too_large(error);
+            }
             let refused = proves_not_applied(&error, answered, self.in_flight.len());
             self.end_stream(error, refused);
         }
+    }
+
+    /// A proxy has not let the stream's only batch through. Only a write that it refuses alone fails.
+    fn on_too_large(&mut self, error: Error) {
+        let jobs = &self.in_flight[0].0.jobs;
+        if jobs.len() == 1 {
+            return self.end_stream(error, true);
+        }
+        self.batch_bytes = jobs.iter().map(WriteJob::size).sum::<usize>() / 2;
+        self.end_stream(Error::unavailable(error.message()), true);
     }
 
     fn answer(&mut self, message: &Bytes) -> Result<()> {
@@ -304,7 +338,7 @@ impl Lane {
         let response = Response::to(&batch.jobs, message)?;
         let (batch, flight) = self.in_flight.pop_front().expect("it was just looked at");
         let stream = self.stream.as_mut().expect("the reply came on it");
-        stream.answered = true;
+        (stream.answered, self.renewed) = (true, false);
         self.queue.succeeded();
         self.written.send_modify(|written| response.note(written));
         flight.finish(None);
@@ -337,6 +371,7 @@ impl Lane {
 
     /// Drops the stream and settles its unanswered writes (W2).
     fn end_stream(&mut self, error: Error, not_applied: bool) {
+        self.renewed = false;
         let Some(Stream { address, .. }) = self.stream.take() else { return };
         let error = error.on_shard(self.queue.shard()).at(&address.target);
         if self.in_flight.is_empty() && self.queue.is_empty() {
