@@ -44,7 +44,7 @@ impl Place {
     }
 }
 
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct ShardMap {
     /// By rising hash, with no overlap. There can be holes.
     shards: Vec<(ShardKey, Option<Address>)>,
@@ -96,6 +96,20 @@ impl ShardMap {
         self.shards.iter().filter_map(|(_, leader)| leader.as_ref())
     }
 
+    pub(crate) fn leader(&self, shard: ShardKey) -> Option<&Address> {
+        self.shards[self.index(shard)?].1.as_ref()
+    }
+
+    pub(super) fn set_leader(&mut self, shard: ShardKey, leader: Address) {
+        if let Some(index) = self.index(shard) {
+            self.shards[index].1 = Some(leader);
+        }
+    }
+
+    fn index(&self, shard: ShardKey) -> Option<usize> {
+        self.shards.binary_search_by_key(&shard, |(key, _)| *key).ok()
+    }
+
     pub(crate) fn lacks_a_leader(&self) -> bool {
         self.shards.iter().any(|(_, leader)| leader.is_none())
     }
@@ -110,10 +124,10 @@ impl ShardMap {
     }
 
     pub(crate) fn place(&self, shard: ShardKey) -> Place {
-        match self.shards.binary_search_by_key(&shard, |(key, _)| *key) {
-            Ok(index) => self.shards[index].1.clone().map_or(Place::Unknown, Place::Leader),
-            Err(_) if self.overlapping(shard.hashes).next().is_some() => Place::Replaced,
-            Err(_) => Place::Unknown,
+        match self.index(shard) {
+            Some(index) => self.shards[index].1.clone().map_or(Place::Unknown, Place::Leader),
+            None if self.overlapping(shard.hashes).next().is_some() => Place::Replaced,
+            None => Place::Unknown,
         }
     }
 

@@ -9,6 +9,7 @@ use tokio::time::{sleep, timeout};
 
 use super::{Place, Router, ShardKey};
 use crate::context::Context;
+use crate::sync::lock;
 use crate::transport::Address;
 use crate::{Error, Result};
 
@@ -32,6 +33,12 @@ impl Pursuit {
         if !assigned.is_same(&self.assigned) {
             self.hint = None;
             self.assigned = assigned.clone();
+        }
+        if let Some(hint) = &mut self.hint
+            && let Some(latest) = lock(&self.router.hints).get(&self.shard)
+        {
+            // The node of an older hint may be cut off, and never say that it was deposed.
+            hint.clone_from(latest);
         }
         self.hint.clone().map_or(assigned, Place::Leader)
     }
@@ -80,6 +87,9 @@ impl Pursuit {
             .filter(|hint| hint.shard == self.shard.id)
             .and_then(|hint| self.router.pool.leader(&hint.leader_address, None).ok())
             .filter(|hinted| hinted != at);
+        if let Some(hint) = &hint {
+            lock(&self.router.hints).insert(self.shard, hint.clone());
+        }
         std::mem::replace(&mut self.hint, hint).is_none() && self.hint.is_some()
     }
 

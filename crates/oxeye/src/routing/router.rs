@@ -1,14 +1,14 @@
 //! The current shards of one namespace, as its assignment subscription reports them.
 
+use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use oxeye_proto::hash::HashRange;
-use oxeye_proto::internal;
-use oxeye_proto::messages::GetRequest;
 use tokio::sync::{Notify, watch};
 use tokio::time::timeout;
 
+use super::succession::Succession;
 use super::{Place, ShardKey, ShardMap};
 use crate::sync::lock;
 use crate::transport::{Address, Pool};
@@ -23,6 +23,10 @@ pub(crate) struct Router {
     pub(crate) routing: watch::Sender<Routing>,
     /// Signalled when a node denies leading a shard, which suggests that the map is stale.
     pub(crate) doubt: Notify,
+    /// Signalled when the assignments name another leader than the client follows.
+    pub(super) disputed: Notify,
+    /// The last hint that any part of the client was given for each shard.
+    pub(super) hints: Mutex<BTreeMap<ShardKey, Address>>,
     pub(crate) health: Mutex<Health>,
     /// The key order that a probe found. A restarted server may have another.
     pub(crate) probed_order: Mutex<Option<KeyOrder>>,
@@ -32,7 +36,9 @@ pub(crate) struct Router {
 
 #[derive(Default)]
 pub(crate) struct Routing {
+    /// The shards, each with the leader that the client follows.
     pub(crate) map: Option<Arc<ShardMap>>,
+    pub(super) succession: Succession,
     /// Why no request can succeed, until the next snapshot comes.
     pub(crate) fatal: Option<Error>,
     /// Set while there is no map and every address has been found unreachable.
@@ -57,6 +63,8 @@ impl Router {
             pool,
             routing: watch::Sender::default(),
             doubt: Notify::new(),
+            disputed: Notify::new(),
+            hints: Mutex::default(),
             health: Mutex::default(),
             probed_order: Mutex::default(),
         }
@@ -66,12 +74,40 @@ impl Router {
         self.routing.borrow().map.clone()
     }
 
+    /// The last snapshot, with the leaders that it named.
+    pub(crate) fn announced(&self) -> Option<Arc<ShardMap>> {
+        self.routing.borrow().succession.announced.clone()
+    }
+
+    /// Routes by a snapshot. `continues` says that the last one came on the same call.
+    pub(crate) fn install(&self, map: ShardMap, continues: bool) {
+        self.remember_leaders(&map);
+        lock(&self.hints).retain(|shard, _| map.leader(*shard).is_some());
+        self.change(|succession| succession.announce(map, continues));
+        self.routing.send_if_modified(|routing| {
+            routing.unreachable = None;
+            routing.fatal.take().is_some()
+        });
+    }
+
+    pub(super) fn change(&self, change: impl FnOnce(&mut Succession)) {
+        let mut is_disputed = false;
+        self.routing.send_if_modified(|routing| {
+            change(&mut routing.succession);
+            is_disputed = !routing.succession.disputes().is_empty();
+            std::mem::replace(&mut routing.map, routing.succession.map()) != routing.map
+        });
+        if is_disputed {
+            self.disputed.notify_one();
+        }
+    }
+
     /// The nodes that can be asked about the cluster.
     pub(crate) fn nodes(&self) -> Vec<Address> {
         lock(&self.nodes).clone()
     }
 
-    pub(crate) fn remember_leaders(&self, map: &ShardMap) {
+    fn remember_leaders(&self, map: &ShardMap) {
         let (mut nodes, seeds) = (lock(&self.nodes), self.pool.seeds.len());
         for leader in map.leaders() {
             if !nodes.contains(leader) {
@@ -80,19 +116,6 @@ impl Router {
         }
         let excess = nodes.len().saturating_sub(seeds + REMEMBERED);
         nodes.drain(seeds..seeds + excess);
-    }
-
-    /// The term of `node`, if it answers in time as the shard's leader. Of two nodes that do, the
-    /// one with the higher term is the real one. Where it may not be read, it is -1.
-    pub(crate) async fn term(&self, node: &Address, shard: i64, patience: Duration) -> Option<i64> {
-        let get =
-            GetRequest { key: internal::TERM.into(), include_value: true, ..GetRequest::default() };
-        match timeout(patience, self.pool.read(node, shard, vec![get])).await.ok()? {
-            Ok(replies) => {
-                Some(replies[0].value.as_deref().and_then(internal::number).unwrap_or(-1))
-            }
-            Err(error) => (!error.is_transient()).then_some(-1),
-        }
     }
 
     pub(crate) fn health(&self) -> Health {

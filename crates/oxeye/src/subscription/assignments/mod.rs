@@ -2,7 +2,7 @@
 
 mod nodes;
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -21,7 +21,10 @@ use crate::metrics::{HealthMeter, Metrics};
 use crate::routing::{Router, ShardMap};
 use crate::sync::lock;
 use crate::transport::{Address, Call, decode};
-use crate::{Client, Error, ErrorKind, Result, Shard};
+use crate::{Client, Error, ErrorKind, Result, Shard, State};
+
+/// How many calls of a node that can be reached may fail before `connect` gives it up.
+const OPENING_ATTEMPTS: u32 = 3;
 
 /// The stream from [`Client::shard_updates`]. A slow reader gets the newest shards only.
 pub type ShardUpdates = Updates<Vec<Shard>>;
@@ -32,8 +35,9 @@ pub(crate) async fn follow_assignments(router: Arc<Router>, config: Config) {
     let mut nodes = nodes::Nodes::new(router.clone(), &config);
     let meter = HealthMeter::new(&Metrics::new(&config.meter, &router.namespace), "assignments");
     meter.show(None, Some(&router.health()));
-    let mut source = Assignments { router: router.clone(), meter, failed: BTreeSet::new() };
-    drive(&router, &config, &mut nodes, &mut source).await;
+    let mut source = Assignments { router: router.clone(), meter, failures: BTreeMap::new() };
+    let follow = drive(&router, &config, &mut nodes, &mut source);
+    tokio::join!(biased; follow, router.clone().settle_disputes());
 }
 
 pub(crate) fn shard_updates(client: Client) -> ShardUpdates {
@@ -60,8 +64,8 @@ pub(crate) fn shard_updates(client: Client) -> ShardUpdates {
 struct Assignments {
     router: Arc<Router>,
     meter: HealthMeter,
-    /// The addresses that could not be reached while there was no map.
-    failed: BTreeSet<String>,
+    /// How often each address has failed while there was no map.
+    failures: BTreeMap<String, u32>,
 }
 
 fn request(router: &Router) -> Bytes {
@@ -81,39 +85,51 @@ fn not_found(router: &Router) -> Error {
 }
 
 impl Assignments {
-    /// Each message is a whole snapshot. The one before it routes until it comes (S2).
-    fn install(&mut self, source: &Address, message: Bytes) -> Result<()> {
+    /// Each message is a whole snapshot. The one before it routes until it comes.
+    async fn install(&mut self, source: &Address, message: Bytes, continues: bool) -> Result<()> {
         let map = parse(&self.router, source, message)?;
-        self.router.remember_leaders(&map);
-        let map = Some(Arc::new(map));
+        if !continues && self.router.is_from_before_a_split(&map).await {
+            return Err(Error::unavailable("the node's assignments are from before a split"));
+        }
         self.report(Signal::Confirmed { offset: None });
-        self.router.routing.send_if_modified(|routing| {
-            routing.unreachable = None;
-            let recovered = routing.fatal.take().is_some();
-            recovered | (std::mem::replace(&mut routing.map, map) != routing.map)
-        });
+        self.router.install(map, continues);
         Ok(())
     }
 
     fn on_trouble(&mut self, error: &Error) {
         *lock(&self.router.probed_order) = None;
-        let has_map = self.router.current().is_some();
-        // A refusal with a reason, such as "not initialized", comes from a server that is starting.
-        if !has_map && error.refusal().is_none() {
-            self.failed.extend(error.address().map(String::from));
+        // One node's word on the namespace is not enough. `Nodes` asks the others.
+        if self.router.current().is_some() || error.kind() == ErrorKind::NamespaceNotFound {
+            return;
         }
-        let all_failed =
-            self.router.pool.seeds.iter().all(|seed| self.failed.contains(&*seed.target));
-        if error.kind() == ErrorKind::NamespaceNotFound {
-            let error = not_found(&self.router).at(&error.address().unwrap_or_default().into());
-            self.router.routing.send_modify(|routing| routing.fatal = Some(error));
-        } else if !has_map {
-            self.router.routing.send_modify(|routing| {
-                routing.fatal =
-                    Some(error.clone()).filter(|error| all_failed && !error.is_transient());
-                routing.unreachable =
-                    Some(error.clone()).filter(|e| all_failed && e.refusal().is_none());
-            });
+        // A refusal with a reason, such as "not initialized", comes from a server that is starting,
+        // and a call that has reached its age is routine. The request timeout bounds both.
+        let counts = error.refusal().is_none() && error.kind() != ErrorKind::Timeout;
+        if let Some(address) = error.address().filter(|_| counts) {
+            let weight = if error.is_transient() { 1 } else { OPENING_ATTEMPTS };
+            let failures = self.failures.entry(address.into()).or_default();
+            *failures = failures.saturating_add(weight);
+        }
+        let pool = &self.router.pool;
+        let has_failed = |seed: &Address| {
+            let failures = self.failures.get(&*seed.target);
+            failures.is_some_and(|&failures| failures >= OPENING_ATTEMPTS || pool.is_down(seed))
+        };
+        let failure = Some(error.clone()).filter(|_| pool.seeds.iter().all(has_failed));
+        self.router.routing.send_modify(|routing| {
+            routing.fatal = failure.clone().filter(|error| !error.is_transient());
+            routing.unreachable = failure.filter(|_| counts);
+        });
+    }
+}
+
+/// Nothing keeps the shards current from here on, which their health must show.
+impl Drop for Assignments {
+    fn drop(&mut self) {
+        if let Some(failure) = self.router.pool.failure() {
+            let mut health = lock(&self.router.health);
+            health.apply(&Signal::Trouble(failure), Instant::now());
+            health.state = State::Unhealthy;
         }
     }
 }
@@ -136,11 +152,11 @@ impl Source for Assignments {
         mut first: Option<Bytes>,
     ) -> Ending {
         loop {
-            let message = match first.take() {
-                Some(message) => Ok(message),
-                None => next_message(&mut call).await,
+            let (message, continues) = match first.take() {
+                Some(message) => (Ok(message), false),
+                None => (next_message(&mut call).await, true),
             };
-            if let Err(error) = message.and_then(|message| self.install(address, message)) {
+            if let Err(error) = async { self.install(address, message?, continues).await }.await {
                 return error.into();
             }
         }
@@ -148,7 +164,7 @@ impl Source for Assignments {
 
     fn report(&mut self, signal: Signal) {
         lock(&self.router.health).apply(&signal, Instant::now());
-        self.meter.show(None, Some(&lock(&self.router.health)));
+        self.meter.show(None, Some(&self.router.health()));
         if let Signal::Trouble(error) = &signal {
             self.on_trouble(error);
         }

@@ -1,4 +1,4 @@
-//! Which node the assignments are taken from, and how a stale one is found out (B1).
+//! Which node the assignments are taken from, and how a stale one is found out.
 //!
 //! Each node serves its own copy, which has no version, and one that is cut off from the coordinator
 //! looks healthy. So the copy is compared with another node's now and then. Where they name
@@ -7,21 +7,30 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::StreamExt;
+use futures_util::future::{select_all, select_ok};
+use futures_util::stream::FuturesUnordered;
 use oxeye_proto::method::Method;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use crate::backoff::draw;
 use crate::config::Config;
-use crate::routing::{Router, ShardMap};
+use crate::routing::{Rank, Router, ShardKey, ShardMap};
 use crate::subscription::driver::{Route, next_message};
 use crate::sync::or_pending;
 use crate::transport::Address;
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// How long another node has to answer a comparison.
 const PATIENCE: Duration = Duration::from_secs(2);
 /// The least time between two renewals that refusals ask for.
 const DOUBT_PACE: Duration = Duration::from_millis(500);
+/// How long the first address has to answer before the others are asked too.
+const HEAD_START: Duration = Duration::from_secs(1);
+/// How many other nodes a comparison asks, so that one that is down does not cost a round.
+const ASKED: usize = 2;
+/// How many of the shards on which two nodes differ are looked into.
+const SAMPLED: usize = 4;
 
 pub(super) struct Nodes {
     router: Arc<Router>,
@@ -35,6 +44,9 @@ pub(super) struct Nodes {
     next_comparison: Option<Instant>,
     /// When a refusal may next cause a renewal.
     next_doubt: Instant,
+    /// Since when no node that answers has known the namespace.
+    missing_since: Option<Instant>,
+    request_timeout: Duration,
 }
 
 impl Nodes {
@@ -46,6 +58,8 @@ impl Nodes {
             interval: config.liveness,
             rng: router.pool.randomness.fork(),
             next_comparison: None,
+            missing_since: None,
+            request_timeout: config.request_timeout,
             next_doubt: Instant::now(),
             router,
         };
@@ -58,26 +72,57 @@ impl Nodes {
         self.next_comparison = wait.map(|wait| Instant::now() + wait);
     }
 
-    /// Moves to another node if that one's assignments are newer. Two are asked, so that one node
-    /// that is down does not cost a round.
+    /// Moves to another node if that one's assignments are newer.
     async fn compare(&mut self) -> bool {
-        let known = self.router.nodes();
-        let others: Vec<_> = known.iter().filter(|node| **node != self.current).collect();
-        self.turn += 1;
-        let asked =
-            others.iter().cycle().skip(self.turn % others.len().max(1)).take(others.len().min(2));
-        let router = &*self.router;
-        let comparisons: Vec<_> =
-            asked.map(|&node| Box::pin(is_newer(router, node.clone()))).collect();
-        if comparisons.is_empty() {
+        let (router, current) = (&*self.router, &self.current);
+        let mut others = router.nodes();
+        others.retain(|node| node != current);
+        let asked = others.len().min(ASKED);
+        // Behind a balancer, the only other node may be a leader that is cut off. A new call to the
+        // balancer then shows more than the old one, if that is muted.
+        let leads = |map: Arc<ShardMap>| map.leaders().any(|leader| leader == current);
+        if asked == 1 && router.current().map(leads) == Some(false) {
+            others.push(current.clone());
+        }
+        if asked == 0 {
             return false;
         }
-        let Ok((node, _)) = futures_util::future::select_ok(comparisons).await else {
-            return false;
-        };
+        self.turn += asked;
+        let others = others.iter().cycle().skip(self.turn % others.len()).take(asked);
+        let comparisons = others.map(|node| Box::pin(is_newer(router, current, node.clone())));
+        let newer = select_ok(comparisons).await.map(|(node, _)| node);
+        let Ok(node) = newer else { return false };
         tracing::debug!(stale = %self.current, newer = %node, "another node has newer assignments");
         self.current = node;
         true
+    }
+
+    /// Looks for a node that knows the namespace, which the one `at` does not: that may be stale.
+    /// Requests fail once every node denies it, or those that answer have for a request timeout.
+    async fn find_namespace(&mut self, at: &Address) -> Option<Address> {
+        let router = &*self.router;
+        let ask = async |node: Address| snapshot(router, &node).await.map(|_| node);
+        let others = router.nodes().into_iter().filter(|node| node != at);
+        let (mut answers, mut is_certain) =
+            (others.map(ask).collect::<FuturesUnordered<_>>(), true);
+        while let Some(answer) = answers.next().await {
+            match answer {
+                Ok(node) => return Some(node),
+                Err(error) => is_certain &= error.kind() == ErrorKind::NamespaceNotFound,
+            }
+        }
+        let confirmed = router.health().confirmed_at.map(Instant::from_std);
+        self.missing_since.take_if(|since| confirmed >= Some(*since));
+        let since = *self.missing_since.get_or_insert_with(Instant::now);
+        let error = super::not_found(router).at(&at.target);
+        router.routing.send_modify(|routing| {
+            if is_certain || since.elapsed() >= self.request_timeout {
+                routing.fatal = Some(error);
+            } else if routing.map.is_none() {
+                routing.unreachable = Some(error);
+            }
+        });
+        None
     }
 }
 
@@ -88,6 +133,12 @@ impl Route for Nodes {
 
     async fn moved(&mut self) {
         let router = self.router.clone();
+        if router.current().is_none() && router.pool.seeds.len() > 1 {
+            sleep(HEAD_START).await;
+            if router.current().is_none() && self.compare().await {
+                return;
+            }
+        }
         loop {
             let doubt = async {
                 sleep_until(self.next_doubt).await;
@@ -105,15 +156,25 @@ impl Route for Nodes {
             }
             let switched = self.compare().await;
             self.plan_comparison();
-            // A shard without a leader meets no refusal that would show the call to be muted.
-            if switched || router.current().is_some_and(|map| map.lacks_a_leader()) {
+            // A shard without a live leader meets no refusal that would show the call to be muted.
+            let is_down = |leader| leader != self.current && router.pool.is_down(&leader);
+            let is_stuck =
+                |map: &ShardMap| map.lacks_a_leader() || map.leaders().cloned().any(is_down);
+            if switched || router.current().is_some_and(|map| is_stuck(&map)) {
                 return;
             }
         }
     }
 
     /// There is one wait for each round through the nodes.
-    async fn back_off(&mut self, at: Address, _: &Error, delay: Duration) {
+    async fn back_off(&mut self, at: Address, error: &Error, delay: Duration) {
+        if error.kind() == ErrorKind::NamespaceNotFound
+            && let Some(node) = self.find_namespace(&at).await
+        {
+            self.current = node;
+            // The pause bounds the pace if a balancer hides both kinds of node behind each address.
+            return sleep(delay.min(DOUBT_PACE)).await;
+        }
         let known = self.router.nodes();
         let place = known.iter().position(|node| *node == at).map_or(0, |place| place + 1);
         self.current = known[place % known.len()].clone();
@@ -123,7 +184,7 @@ impl Route for Nodes {
             tokio::select! {
                 biased;
                 () = sleep(delay) => {}
-                (_, recovered, _) = futures_util::future::select_all(recoveries) => {
+                (_, recovered, _) = select_all(recoveries) => {
                     self.current = known[recovered].clone();
                 }
             }
@@ -131,27 +192,50 @@ impl Route for Nodes {
     }
 }
 
-/// Returns `node` if its assignments are newer than the router's.
-async fn is_newer(router: &Router, node: Address) -> Result<Address, ()> {
-    let snapshot = async {
+/// The assignments that `node` has now.
+async fn snapshot(router: &Router, node: &Address) -> Result<ShardMap> {
+    let ask = async {
         let mut call =
-            router.pool.call(&node, Method::GetShardAssignments, super::request(router)).await?;
-        super::parse(router, &node, next_message(&mut call).await?)
+            router.pool.call(node, Method::GetShardAssignments, super::request(router)).await?;
+        super::parse(router, node, next_message(&mut call).await?)
     };
-    let theirs = timeout(PATIENCE, snapshot).await.map_err(drop)?.map_err(drop)?;
-    let Some(ours) = router.current() else { return Ok(node) };
+    timeout(PATIENCE, ask).await.unwrap_or_else(|_| Err(Error::timeout(PATIENCE, None)))
+}
+
+/// Returns `node` if its assignments are newer than those that came from `source`.
+async fn is_newer(router: &Router, source: &Address, node: Address) -> Result<Address, ()> {
+    let theirs = snapshot(router, &node).await.map_err(drop)?;
+    let Some(ours) = router.announced() else { return Ok(node) };
     let newest_shard = |map: &ShardMap| map.keys().map(|shard| shard.id).max();
     // A split makes shards with higher ids.
     if newest_shard(&theirs) != newest_shard(&ours) {
         return (newest_shard(&theirs) > newest_shard(&ours)).then_some(node).ok_or(());
     }
-    let disputed = theirs.keys().find_map(|shard| {
-        let (our_leader, their_leader) =
-            (ours.place(shard).leader().cloned(), theirs.place(shard).leader()?.clone());
-        (our_leader.as_ref() != Some(&their_leader)).then_some((shard.id, our_leader, their_leader))
-    });
-    let (shard, our_leader, their_leader) = disputed.ok_or(())?;
-    let term = async |leader: Option<Address>| router.term(&leader?, shard, PATIENCE / 2).await;
-    let (our_term, their_term) = tokio::join!(biased; term(our_leader), term(Some(their_leader)));
-    (their_term > our_term).then_some(node).ok_or(())
+    let is_ahead = async |(shard, named): (ShardKey, Address)| {
+        let ahead = match router.rank(shard.id, ours.leader(shard), &named).await {
+            Rank::Lower | Rank::Same => false,
+            Rank::Unopposed | Rank::Higher => true,
+            // A third party's word counts for more than a leader's own.
+            Rank::Unknown => ours.leader(shard) == Some(source) && named != node,
+        };
+        ahead.then_some(()).ok_or(())
+    };
+    // One shard stands for all that have the same two leaders.
+    let mut differences: Vec<(ShardKey, Address)> = Vec::new();
+    for (shard, named) in theirs.keys().filter_map(|it| Some((it, theirs.leader(it)?))) {
+        let is_alike = |(other, theirs): &(ShardKey, Address)| {
+            (ours.leader(*other), theirs) == (ours.leader(shard), named)
+        };
+        if ours.leader(shard) != Some(named)
+            && differences.len() < SAMPLED
+            && !differences.iter().any(is_alike)
+        {
+            differences.push((shard, named.clone()));
+        }
+    }
+    if differences.is_empty() {
+        return Err(());
+    }
+    let ahead = select_ok(differences.into_iter().map(is_ahead).map(Box::pin)).await.map(drop);
+    ahead.map(|()| node)
 }
