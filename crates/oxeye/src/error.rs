@@ -117,6 +117,7 @@ struct Details {
     address: Option<Arc<str>>,
     cause: Option<Error>,
     refusal: Option<Refusal>,
+    legacy_status: bool,
     turned_away: bool,
 }
 
@@ -162,6 +163,7 @@ impl Error {
             address: None,
             cause: None,
             refusal: None,
+            legacy_status: false,
             turned_away: false,
         }))
     }
@@ -234,6 +236,16 @@ impl Error {
     pub(crate) fn with_refusal(mut self, refusal: Option<Refusal>) -> Self {
         self.0.refusal = refusal;
         self
+    }
+
+    /// Marks a failure that came with one of the status codes of servers up to v0.16.8.
+    pub(crate) fn with_legacy_status(mut self, legacy_status: bool) -> Self {
+        self.0.legacy_status = legacy_status;
+        self
+    }
+
+    pub(crate) fn has_legacy_status(&self) -> bool {
+        self.0.legacy_status
     }
 
     /// Marks a failure that a call meets only at its start, before any request of it is read.

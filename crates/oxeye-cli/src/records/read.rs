@@ -80,6 +80,9 @@ struct Selection {
     /// Select and order by the secondary keys of this index
     #[arg(long, value_name = "NAME", value_parser = key())]
     index: Option<Key>,
+    /// Only the records with this very secondary key in the index
+    #[arg(long, value_name = "KEY", value_parser = key(), allow_hyphen_values = true, requires = "index")]
+    secondary_key: Option<Key>,
     /// Include the server's own keys
     #[arg(long)]
     internal_keys: bool,
@@ -90,11 +93,13 @@ struct Selection {
 /// Narrows a list or a scan. The trait that their rows share has no public name.
 macro_rules! select {
     ($scan:expr, $selection:expr) => {{
-        let Selection { key_min, key_max, prefix, index, internal_keys, partition } = $selection;
+        let Selection { key_min, key_max, prefix, index, secondary_key, internal_keys, partition } =
+            $selection;
         $scan
             .range(key_min.unwrap_or_default(), key_max.unwrap_or_default())
             .maybe(prefix, Scan::prefix)
             .maybe(non_empty(&index), Scan::index)
+            .maybe(secondary_key, Scan::secondary_key)
             .maybe(partition.key(), Scan::partition_key)
             .maybe(internal_keys.then_some(()), |scan, ()| scan.include_internal_keys())
     }};
@@ -106,6 +111,7 @@ macro_rules! select {
 Examples:
   oxeye list
   oxeye list --prefix /config/
+  oxeye list --index owner --secondary-key bob
   oxeye list --key-min /users/1 --key-max /users/5 --json")]
 pub(crate) struct List {
     #[command(flatten)]

@@ -61,6 +61,11 @@ async fn an_index_is_written_and_read() {
     assert_eq!(shell.ok("get a=b --index mail").await, "Zoe\n");
     assert_eq!(shell.ok("list --index name").await, "/u/2\n/u/1\n");
     assert_eq!(shell.json("get b --index name -t ceiling").await[0]["index_key"], "z");
+    shell.ok("put /u/3 Abe --index name=a").await;
+    shell.ok("put /u/4 Al --index name=al").await;
+    assert_eq!(shell.ok("list --index name --secondary-key a").await, "/u/2\n/u/3\n");
+    assert_eq!(shell.ok("range-scan --index name --secondary-key al").await, "Al\n");
+    shell.run("list --secondary-key a").await.failed(2, "--index");
 }
 
 #[tokio::test]

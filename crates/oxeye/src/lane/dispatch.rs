@@ -6,12 +6,13 @@ use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGua
 use oxeye_proto::hash::HashRange;
 use tokio::sync::{Notify, Semaphore, SemaphorePermit};
 
+use super::backlog::{Admission, Backlog};
 use super::{Job, Queue, Share, Ticket};
+use crate::Result;
 use crate::context::Context;
 use crate::prefetch::prefetch_beyond;
 use crate::routing::{ShardKey, ShardMap};
 use crate::sync::lock;
-use crate::{Error, Result};
 
 /// What an operation counts besides its key and value. It also bounds the number of operations.
 const JOB_OVERHEAD: usize = 256;
@@ -24,6 +25,7 @@ pub(crate) struct Dispatch<J> {
     table: RwLock<Vec<Row<J>>>,
     room: Arc<Semaphore>,
     limit: usize,
+    pub(super) backlog: Backlog<J>,
 }
 
 type Row<J> = (HashRange, Arc<Inbox<J>>);
@@ -38,7 +40,8 @@ pub(super) struct Inbox<J> {
 
 impl<J: Job> Dispatch<J> {
     pub(crate) fn new(limit: usize) -> Self {
-        Self { table: RwLock::default(), room: Arc::new(Semaphore::new(limit)), limit }
+        let room = Arc::new(Semaphore::new(limit));
+        Self { table: RwLock::default(), room, limit, backlog: Backlog::new() }
     }
 
     /// Refuses further jobs, and those that are waiting for room.
@@ -79,7 +82,7 @@ impl<J: Job> Dispatch<J> {
         if let Some(id) = ticket.named {
             ticket.hashes = HashRange::point(context.shard_map().await?.by_id(id)?.hashes.min);
         }
-        self.room.acquire_many(self.cost(size)).await.map_err(|_| Error::closed())
+        self.room.acquire_many(self.cost(size)).await.map_err(|_| context.tasks.closed_error())
     }
 
     /// Makes the job with this `ticket` the holder of `room`.
@@ -90,9 +93,30 @@ impl<J: Job> Dispatch<J> {
         room.forget();
     }
 
+    /// Gives `job` its place behind all that were submitted before. If it has to wait there for
+    /// room or for the shards to be known, the result tells when that is over.
     #[inline]
-    pub(crate) fn enqueue(&self, context: &Arc<Context>, job: J) {
-        route(&self.table(context), job);
+    pub(crate) fn submit(
+        &self,
+        context: &Arc<Context>,
+        mut job: J,
+        size: usize,
+    ) -> Option<Admission<J>> {
+        if !self.backlog.is_active()
+            && let Some(room) = self.try_admit(context, job.ticket_mut(), size)
+        {
+            self.charge(job.ticket_mut(), room);
+            self.enqueue(context, job);
+            return None;
+        }
+        Some(self.backlog.push(context, job, size))
+    }
+
+    #[inline]
+    pub(super) fn enqueue(&self, context: &Arc<Context>, job: J) {
+        let mut unwanted = Vec::new();
+        route(&self.table(context), job, &mut unwanted);
+        fail_as_closed(context, unwanted);
     }
 
     /// Lets `add` put an operation into the jobs that wait for the lane of `hash`.
@@ -105,7 +129,7 @@ impl<J: Job> Dispatch<J> {
     ) -> Result<T> {
         let table = self.table(context);
         let (_, inbox) = &table[table.partition_point(|(hashes, _)| hashes.max < hash)];
-        inbox.change(|jobs| jobs.map(add).ok_or_else(Error::closed))
+        inbox.change(|jobs| jobs.map(add).ok_or_else(|| context.tasks.closed_error()))
     }
 
     #[inline]
@@ -147,30 +171,42 @@ impl<J: Job> Dispatch<J> {
         kept.sort_by_key(|(hashes, _)| *hashes);
         *table = kept;
         let late = lock(&old.jobs).take().unwrap_or_default();
-        jobs.into_iter().chain(late).for_each(|job| job.take_apart(|job| route(&table, job)));
+        let mut unwanted = Vec::new();
+        for job in jobs.into_iter().chain(late) {
+            job.take_apart(|job| route(&table, job, &mut unwanted));
+        }
+        drop(table);
+        fail_as_closed(context, unwanted);
     }
 }
 
+/// This wakes callers, whose wakers may submit again. So no lock may be held.
 #[inline]
-fn route<J: Job>(table: &[Row<J>], mut job: J) {
+fn fail_as_closed<J: Job>(context: &Context, jobs: Vec<J>) {
+    jobs.into_iter().for_each(|mut job| job.fail(context.tasks.closed_error()));
+}
+
+/// What a lane that has ended cannot take goes to `unwanted`.
+#[inline]
+fn route<J: Job>(table: &[Row<J>], mut job: J, unwanted: &mut Vec<J>) {
     let first = table.partition_point(|(hashes, _)| hashes.max < job.ticket().hashes.min);
     for (hashes, inbox) in &table[first..] {
         if hashes.max >= job.ticket().hashes.max {
-            return inbox.push(job);
+            return inbox.push(job, unwanted);
         }
         if let Some(mut part) = job.fork() {
             part.ticket_mut().hashes.max = hashes.max;
             job.ticket_mut().hashes.min = hashes.max + 1;
-            inbox.push(part);
+            inbox.push(part, unwanted);
         }
     }
 }
 
 impl<J: Job> Inbox<J> {
     #[inline]
-    fn push(&self, mut job: J) {
+    fn push(&self, job: J, unwanted: &mut Vec<J>) {
         self.change(|jobs| {
-            let Some(jobs) = jobs else { return job.fail(Error::closed()) };
+            let Some(jobs) = jobs else { return unwanted.push(job) };
             jobs.push_back(job);
             jobs.back().inspect(|last| prefetch_beyond(*last, 2));
         });

@@ -3,6 +3,7 @@
 //! Each shard has one lane for writes and one for gets: a task with a queue. It sends whatever has
 //! queued up whenever its window has room, so batches grow with the load and need no timer.
 
+mod backlog;
 mod dispatch;
 mod queue;
 

@@ -23,7 +23,7 @@ const TICK: Duration = Duration::from_millis(100);
 /// An emptied buffer that has grown past this many jobs is cut back.
 const KEPT_CAPACITY: usize = 16 << 10;
 
-pub(crate) struct Queue<J> {
+pub(crate) struct Queue<J: Job> {
     pub(crate) context: Arc<Context>,
     pub(crate) pursuit: Pursuit,
     inbox: Arc<Inbox<J>>,
@@ -39,6 +39,19 @@ pub(crate) struct Queue<J> {
     moving: bool,
 }
 
+/// Closes a lane's inbox when its task ends, in whatever way.
+struct Intake<J: Job> {
+    context: Arc<Context>,
+    inbox: Arc<Inbox<J>>,
+}
+
+impl<J: Job> Drop for Intake<J> {
+    fn drop(&mut self) {
+        let jobs = lock(&self.inbox.jobs).take();
+        jobs.into_iter().flatten().for_each(|mut job| job.fail(self.context.tasks.closed_error()));
+    }
+}
+
 /// Why a lane woke up.
 pub(crate) enum Wake {
     /// There are new jobs or new assignments, or a wait is over.
@@ -51,10 +64,13 @@ impl<J: Job> Queue<J> {
     pub(super) fn spawn(context: &Arc<Context>, shard: ShardKey) -> Arc<Inbox<J>> {
         let jobs = Mutex::new(Some(VecDeque::new()));
         let inbox = Arc::new(Inbox { shard, jobs, arrived: Notify::new() });
-        let (owned, lane_inbox) = (context.clone(), inbox.clone());
+        // It is made out here, since a runtime that has gone drops the task before it starts.
+        let intake = Intake { context: context.clone(), inbox: inbox.clone() };
         // Boxing ends a cycle of types: a lane's future contains this call.
-        let lane: BoxFuture<()> =
-            Box::pin(async move { J::lane(Self::new(owned, lane_inbox)).await });
+        let lane: BoxFuture<()> = Box::pin(async move {
+            J::lane(Self::new(intake.context.clone(), intake.inbox.clone())).await;
+            drop(intake);
+        });
         context.tasks.spawn(lane);
         inbox
     }
@@ -195,7 +211,7 @@ impl<J: Job> Queue<J> {
     /// Starts the wait before the next attempt. A closing client makes none.
     pub(crate) fn failed(&mut self, at: Address, error: Error) {
         if self.context.is_closing() {
-            return self.fail_all(&Error::closed().because(error));
+            return self.fail_all(&self.context.tasks.closed_error().because(error));
         }
         tracing::debug!(shard = self.shard(), %error, "a batch failed");
         self.context.metrics.retry(self.shard(), &error);
@@ -246,6 +262,13 @@ impl<J: Job> Queue<J> {
     /// Ends the lane of a closed client.
     pub(crate) fn close(&mut self) {
         self.jobs.extend(lock(&self.inbox.jobs).take().unwrap_or_default());
-        self.fail_all(&Error::closed());
+        self.fail_all(&self.context.tasks.closed_error());
+    }
+}
+
+/// The jobs of a lane that dies have not left, and their callers must learn that.
+impl<J: Job> Drop for Queue<J> {
+    fn drop(&mut self) {
+        self.fail_all(&self.context.tasks.closed_error());
     }
 }

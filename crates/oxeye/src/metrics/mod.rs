@@ -143,6 +143,14 @@ impl Timer {
             running.outcome = outcome(error);
         }
     }
+
+    /// The same, where it takes work to find the `error`. That is done only if it is measured.
+    #[inline]
+    pub(crate) fn finish_with(mut self, error: impl FnOnce() -> Option<Error>) {
+        if let Some(running) = self.0.get_mut() {
+            running.outcome = outcome(error().as_ref());
+        }
+    }
 }
 
 impl Drop for Running {

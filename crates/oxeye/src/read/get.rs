@@ -5,10 +5,12 @@ use oxeye_proto::hash::{HashRange, key_hash};
 use oxeye_proto::internal;
 use oxeye_proto::messages::KeyComparisonType as Comparison;
 
+use super::index_get::{IndexGet, secondary};
 use super::run::{self, Query};
+use super::{direct, entries};
 use crate::lane::{Target, Ticket};
 use crate::metrics::Timer;
-use crate::{Client, Error, ErrorKind, Key, KeyOrder, MAX_WRITE_BYTES, Record, Reply, Result};
+use crate::{Client, Error, ErrorKind, Key, MAX_WRITE_BYTES, Record, Reply, Result};
 
 /// A get, from [`Client::get`]. Await it.
 ///
@@ -71,7 +73,8 @@ impl Get {
         self.compare(Comparison::Higher)
     }
 
-    /// Takes the key as a secondary key of this index.
+    /// Takes the key as a secondary key of this index. Of several records with one secondary key it
+    /// reads the first, but the last if that key is below the given one.
     pub fn index(mut self, name: impl Into<Key>) -> Self {
         self.query.index = Some(Box::new(name.into()));
         self
@@ -125,6 +128,12 @@ impl IntoFuture for Get {
             timer.finish(Some(&error));
             return Reply::failed(error.for_key(&self.query.key));
         }
+        if self.query.index.is_some() {
+            return Reply::boxed(ask_index(self, timer));
+        }
+        if self.query.comparison == Comparison::Equal && internal::is_internal(&self.query.key) {
+            return Reply::boxed(ask_internal(self, timer));
+        }
         // Nothing is below the empty key. Under the natural order v0.17.1 finds its last key there.
         match self.query.comparison {
             Comparison::Lower if self.query.key.is_empty() => {
@@ -141,7 +150,7 @@ impl IntoFuture for Get {
         }
         match self.target {
             Some(target) => ask(self.client, self.query, &target, timer),
-            None if self.query.comparison == Comparison::Equal && self.query.index.is_none() => {
+            None if self.query.comparison == Comparison::Equal => {
                 ask(self.client, self.query, &Target::Implied, timer)
             }
             None => Reply::boxed(ask_every_shard(self.client, self.query, timer)),
@@ -150,7 +159,12 @@ impl IntoFuture for Get {
 }
 
 #[inline]
-fn ask(client: Client, query: Query, target: &Target, timer: Timer) -> Reply<Option<Record>> {
+pub(super) fn ask(
+    client: Client,
+    query: Query,
+    target: &Target,
+    timer: Timer,
+) -> Reply<Option<Record>> {
     let mut ticket = Ticket::new(target, || HashRange::point(key_hash(&query.key)));
     let context = client.context();
     let joined = match context.gets.try_admit(context, &mut ticket, query.size()) {
@@ -187,27 +201,58 @@ async fn ask_every_shard(client: Client, query: Query, timer: Timer) -> Result<O
         let asks = shards.iter().map(|shard| {
             ask(client.clone(), query.clone(), &Target::Shard(shard.id), Timer::default())
         });
-        let found: Vec<_> = try_join_all(asks).await?.into_iter().flatten().collect();
-        match found.len() {
-            0 | 1 => Ok(found.into_iter().next()),
-            _ => Ok(choose(found, query, client.key_order().await?)),
-        }
+        choose(client, try_join_all(asks).await?, query).await
     })
     .await;
     timer.finish(result.as_ref().err());
     result.map_err(|error| error.for_key(&query.key))
 }
 
-/// The record that one shard would have answered if it held them all.
-fn choose(found: Vec<Record>, query: &Query, order: KeyOrder) -> Option<Record> {
-    let place = |record: &Record| match (&query.index, &record.index_key) {
-        (Some(name), Some(secondary)) => internal::index_entry(name, secondary, &record.key),
-        _ => record.key.to_vec(),
+async fn ask_index(Get { client, query, target }: Get, timer: Timer) -> Result<Option<Record>> {
+    let (client, query, target) = (&client, &query, target.unwrap_or_default());
+    let name = query.index.as_deref().expect("the caller has looked");
+    let search = super::on_shards(client.context(), &target, |shards| async move {
+        let gets = shards.into_iter().map(|shard| IndexGet { client, shard, name, query }.run());
+        choose(client, try_join_all(gets).await?, query).await
+    });
+    let result = client.context().while_open(search).await;
+    timer.finish(result.as_ref().err());
+    result.map_err(|error| error.for_key(&query.key))
+}
+
+/// An internal key counts as missing only if one that every shard has is found beside it.
+async fn ask_internal(Get { client, query, target }: Get, timer: Timer) -> Result<Option<Record>> {
+    let key = query.key.clone();
+    let target = target.map_or_else(|| Target::Partition(key.clone()), |target| *target);
+    let term = Query { key: internal::TERM.into(), value: false, ..query.clone() };
+    let [wanted, term] = [query, term].map(|it| ask(client.clone(), it, &target, Timer::default()));
+    let result = match wanted.await {
+        Ok(None) => term.await.and_then(|term| term.map(|_| None).ok_or_else(direct::hidden)),
+        result => result,
     };
-    let by_place = |a: &Record, b: &Record| order.compare(place(a), place(b));
+    timer.finish(result.as_ref().err());
+    result.map_err(|error| error.for_key(&key))
+}
+
+/// The record that one shard would have answered if it held them all.
+async fn choose(
+    client: &Client,
+    answers: Vec<Option<Record>>,
+    query: &Query,
+) -> Result<Option<Record>> {
+    let mut found: Vec<_> = answers.into_iter().flatten().collect();
+    if found.len() < 2 {
+        return Ok(found.pop());
+    }
+    let order = client.key_order().await?;
+    let by_place = |a: &Record, b: &Record| match query.index {
+        Some(_) => entries::compare(order, secondary(a), secondary(b))
+            .then_with(|| internal::escape(&a.key).cmp(internal::escape(&b.key))),
+        None => order.compare(&a.key, &b.key),
+    };
     // Among records that share a secondary key, an exact match is the first of them.
     let is_exact = |record: &Record| record.index_key.as_ref() == Some(&query.key);
-    match query.comparison {
+    Ok(match query.comparison {
         Comparison::Floor if found.iter().any(is_exact) => {
             found.into_iter().filter(is_exact).min_by(by_place)
         }
@@ -215,5 +260,5 @@ fn choose(found: Vec<Record>, query: &Query, order: KeyOrder) -> Option<Record> 
         Comparison::Equal | Comparison::Ceiling | Comparison::Higher => {
             found.into_iter().min_by(by_place)
         }
-    }
+    })
 }

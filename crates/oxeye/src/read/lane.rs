@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Mutex;
+use std::task::Waker;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -15,7 +16,6 @@ use tokio::time::{Instant, sleep_until};
 use tracing::Instrument;
 
 use super::run::Run;
-use crate::Error;
 use crate::context::Context;
 use crate::lane::{Job, Queue};
 use crate::prefetch::{FOLLOWER, wake_all};
@@ -23,6 +23,7 @@ use crate::reply::Answer;
 use crate::routing::Place;
 use crate::sync::lock;
 use crate::transport::Address;
+use crate::{Error, ErrorKind};
 
 /// How often a slow call is looked at, to see whether anybody still waits for it.
 const LOOK_EVERY: Duration = Duration::from_millis(250);
@@ -70,12 +71,16 @@ fn cut(queue: &mut Queue<Run>) -> Option<VecDeque<Run>> {
     let (most, max_bytes) = (config.batch_operations, config.batch_bytes);
     let is_shared = !queue.front()?.alone;
     let first = queue.pop_if(|_| true)?;
+    let internal = first.internal;
     let (mut gets, mut bytes, mut runs) =
         (first.len(), first.encoded.len(), VecDeque::from([first]));
     while is_shared
         && queue.front().is_some()
         && let Some(run) = queue.pop_if(|run| {
-            !run.alone && gets + run.len() <= most && bytes + run.encoded.len() <= max_bytes
+            !run.alone
+                && run.internal == internal
+                && gets + run.len() <= most
+                && bytes + run.encoded.len() <= max_bytes
         })
     {
         (gets, bytes) = (gets + run.len(), bytes + run.encoded.len());
@@ -106,7 +111,8 @@ async fn fly(
     let read = async {
         let mut call = context.pool.call(&address, Method::Read, request).await?;
         while let Some(message) = call.message().await? {
-            answer(&Answer { message, shard }, &mut lock(&unanswered)).map_err(Error::protocol)?;
+            let callers = answer(&Answer { message, shard }, &mut lock(&unanswered));
+            wake_all(callers.map_err(Error::protocol)?);
         }
         let whole = lock(&unanswered).is_empty();
         if whole { Ok(()) } else { Err(Error::unavailable("a read ended early")) }
@@ -132,8 +138,8 @@ async fn fly(
     Landing { address, unanswered: std::mem::take(&mut lock(&unanswered)), error }
 }
 
-/// Gives each item of a `ReadResponse` to the next get.
-fn answer(whole: &Answer, runs: &mut VecDeque<Run>) -> Result<(), Malformed> {
+/// Gives each item of a `ReadResponse` to the next get, and returns the callers to wake.
+fn answer(whole: &Answer, runs: &mut VecDeque<Run>) -> Result<Vec<Waker>, Malformed> {
     let gets = runs.iter().map(Run::len).sum();
     let mut spans = Vec::with_capacity(gets);
     fields::each(&whole.message, |number, field| {
@@ -153,8 +159,12 @@ fn answer(whole: &Answer, runs: &mut VecDeque<Run>) -> Result<(), Malformed> {
         runs.pop_front_if(|run| run.len() == 0);
         rest = later;
     }
-    wake_all(callers);
-    Ok(())
+    Ok(callers)
+}
+
+/// A gateway can deny a batch for one of its keys, so that alone says nothing about the others.
+fn is_about_all(error: &Error) -> bool {
+    error.was_turned_away() && error.kind() != ErrorKind::PermissionDenied
 }
 
 fn settle(queue: &mut Queue<Run>, Landing { address, unanswered, error }: Landing) {
@@ -167,7 +177,7 @@ fn settle(queue: &mut Queue<Run>, Landing { address, unanswered, error }: Landin
         // The batches of one window fail together, and that counts once.
         Some(error) if error.is_transient() && queue.is_resting() => {}
         Some(error) if error.is_transient() => queue.failed(address, error),
-        Some(error) if jobs.iter().map(Run::len).sum::<usize>() == 1 || error.was_turned_away() => {
+        Some(error) if jobs.iter().map(Run::len).sum::<usize>() == 1 || is_about_all(&error) => {
             return jobs.iter_mut().for_each(|job| job.fail(error.clone()));
         }
         Some(_) => {

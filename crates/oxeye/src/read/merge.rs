@@ -8,7 +8,7 @@ use bytes::Bytes;
 use futures_util::future::try_join_all;
 use tokio::sync::mpsc;
 
-use super::plan::{Plan, Selection};
+use super::plan::Selection;
 use super::shard_scan::{Row, ShardScan};
 use crate::context::Context;
 use crate::lane::Target;
@@ -30,13 +30,11 @@ pub(super) async fn run<T: Row>(
     target: &Target,
     chunks: &mpsc::Sender<Result<Vec<T>>>,
 ) -> Result<()> {
-    selection.index.as_deref().map_or(Ok(()), super::check_index_name)?;
+    selection.validate()?;
     let (mut scans, order) = super::on_shards(context, target, |shards| async move {
-        let matters = shards.len() > 1 || !selection.is_plain();
+        let matters = shards.len() > 1 || selection.depends_on_order();
         let order = if matters { context.key_order().await? } else { KeyOrder::Natural };
-        let plan = Plan::new(selection, order);
-        let scan =
-            |shard| ShardScan::<T>::new(context.clone(), shard, selection.clone(), plan.clone());
+        let scan = |shard| ShardScan::<T>::new(context.clone(), shard, selection.clone(), order);
         let mut scans: Vec<_> = shards.into_iter().map(scan).collect();
         try_join_all(scans.iter_mut().map(ShardScan::fill)).await?;
         Ok((scans, order))

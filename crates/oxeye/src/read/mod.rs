@@ -1,16 +1,22 @@
 //! Gets, lists and scans.
 
+mod direct;
+mod entries;
 mod get;
+mod index_get;
 mod lane;
 mod merge;
 mod order;
 mod plan;
+mod reader;
+mod resume;
 mod run;
 mod scan;
 mod shard_scan;
 
 use oxeye_proto::hash::{HashRange, key_hash};
 
+pub(crate) use direct::{is_oxeye, read as read_directly};
 pub use get::Get;
 pub(crate) use order::find_order;
 pub(crate) use run::Run;

@@ -4,13 +4,17 @@
 //! each level, that is, for each number of slashes.
 
 use bytes::Bytes;
-use oxeye_proto::internal;
+use oxeye_proto::internal::{self, INDEX_SEPARATOR};
 use oxeye_proto::order::{MAX_SLASHES, level, slashes};
 
-use crate::{Key, KeyOrder};
+use super::entries;
+use crate::{Error, Key, KeyOrder, Result};
 
 /// Sorts like `/` under the hierarchical order, but does not count towards a key's level.
 const TOP: u8 = 0xFF;
+/// v0.17.1 returns a byte 0xFF of a key as a slash, so a key can look deeper than it is. This many
+/// levels are not skipped on the word of any key.
+const DOUBT: usize = 8;
 
 /// What the caller asked for, in primary keys or in those of an index.
 #[derive(Clone, Debug, Default)]
@@ -22,19 +26,61 @@ pub(super) struct Selection {
     /// Keeps only keys with something after the prefix, and no slash in that.
     pub(super) children_only: bool,
     pub(super) index: Option<Key>,
+    /// The one secondary key that is wanted.
+    pub(super) secondary_key: Option<Key>,
     pub(super) internal_keys: bool,
 }
 
 impl Selection {
+    pub(super) fn validate(&self) -> Result<()> {
+        match (&self.index, &self.secondary_key) {
+            (Some(name), _) => super::check_index_name(name),
+            (None, Some(_)) => Err(Error::invalid("a secondary key needs an index")),
+            (None, None) => Ok(()),
+        }
+    }
+
     /// Whether a key that lies in a planned range is wanted. Such ranges can be a little too wide.
     pub(super) fn keeps(&self, key: &[u8]) -> bool {
         let Some(rest) = key.strip_prefix(&*self.prefix) else { return false };
         !self.children_only || (!rest.is_empty() && !rest.contains(&b'/'))
     }
 
+    /// The same for an index. The server cannot apply its bounds exactly, since it compares them
+    /// with whole entries.
+    pub(super) fn keeps_entry(&self, secondary: &[u8], order: KeyOrder) -> bool {
+        let compare = |bound| entries::compare_with_bound(order, secondary, bound);
+        self.keeps(secondary)
+            && self.secondary_key.as_ref().is_none_or(|only| only == secondary)
+            && compare(&self.start).is_ge()
+            && (self.end.is_empty() || compare(&self.end).is_lt())
+    }
+
+    /// Whether even one shard's rows cannot be picked without knowing the key order.
+    pub(super) fn depends_on_order(&self) -> bool {
+        !self.prefix.is_empty() || self.index.is_some()
+    }
+
     /// Whether the bounds alone describe it, in either order.
-    pub(super) fn is_plain(&self) -> bool {
-        self.prefix.is_empty() && (self.index.is_none() || !self.end.is_empty())
+    fn is_plain(&self) -> bool {
+        self.secondary_key.is_some() || (self.prefix.is_empty() && self.index.is_none())
+    }
+
+    /// Stored keys that take in the range.
+    fn bounds(&self, order: KeyOrder) -> Span {
+        let (start, end) = (self.stored(&self.start), &self.end);
+        let end = match (&self.index, &self.secondary_key) {
+            (Some(name), Some(only)) => {
+                let bound = |byte| entries::bound(name, only, byte);
+                return Span { start: bound(INDEX_SEPARATOR), end: bound(INDEX_SEPARATOR + 1) };
+            }
+            _ if end.is_empty() => Bytes::new(),
+            // After the slash that ends the index's name, this would count as `//`.
+            (Some(name), None) if end == "/" => entries::bound(name, end, 0),
+            (Some(name), None) => entries::end_of(order, name, end, self.stored(end)),
+            (None, _) => self.stored(end),
+        };
+        Span { start, end }
     }
 
     /// A key as it is stored. An index is read as the internal keys of its entries.
@@ -68,17 +114,30 @@ pub(super) struct Plan {
 impl Plan {
     /// `order` does not matter for a plain selection.
     pub(super) fn new(selection: &Selection, order: KeyOrder) -> Self {
-        let end =
-            if selection.end.is_empty() { Bytes::new() } else { selection.stored(&selection.end) };
-        let bounds = Span { start: selection.stored(&selection.start), end };
-        let prefix = selection.stored(&selection.prefix);
+        let bounds = selection.bounds(order);
+        if selection.is_plain() {
+            return Self::plain(bounds);
+        }
+        Self::of_prefix(selection.stored(&selection.prefix), selection.children_only, bounds, order)
+    }
+
+    /// One range, which is passed on as it is.
+    pub(super) fn plain(span: Span) -> Self {
+        let (bounds, prefix) = Default::default();
+        Self { order: KeyOrder::Natural, bounds, prefix, spans: vec![span], level: None }
+    }
+
+    /// The entries of an index within `bounds`.
+    pub(super) fn of_index(name: &[u8], bounds: Span, order: KeyOrder) -> Self {
+        Self::of_prefix(internal::index_bound(name, b"").into(), false, bounds, order)
+    }
+
+    fn of_prefix(prefix: Bytes, children_only: bool, bounds: Span, order: KeyOrder) -> Self {
         let depth = usize::from(level(&prefix)) & MAX_SLASHES;
         let mut plan = Self { order, bounds, prefix, spans: Vec::new(), level: None };
-        if selection.is_plain() {
-            plan.spans.push(std::mem::take(&mut plan.bounds));
-        } else if order == KeyOrder::Natural {
+        if order == KeyOrder::Natural {
             plan.spans.push(natural_span(&plan.prefix));
-        } else if selection.children_only {
+        } else if children_only {
             plan.spans.push(level_span(&plan.prefix, slashes(&plan.prefix)).unwrap_or_default());
         } else if let Some(span) = level_span(&plan.prefix, depth) {
             if internal::is_internal(&plan.prefix) {
@@ -117,10 +176,13 @@ impl Plan {
         Some(level_span(&self.prefix, self.level?)?.end)
     }
 
+    /// Whether [`extend`](Self::extend) would leave out levels, given this key.
+    pub(super) fn skips_levels_for(&self, next_key: &[u8]) -> bool {
+        self.level.is_some_and(|done| usize::from(level(next_key)) > done + 1 + DOUBT)
+    }
+
     /// Plans the next level, given the shard's first key from the [`frontier`](Self::frontier).
     pub(super) fn extend(&mut self, next_key: Option<&[u8]>) {
-        // v0.17.1 returns a byte 0xFF of a key as a slash, so a key can look deeper than it is.
-        const DOUBT: usize = 8;
         self.level = (self.level.zip(next_key))
             .map(|(done, key)| usize::from(level(key)).saturating_sub(DOUBT).max(done + 1))
             .filter(|&next| next <= MAX_SLASHES);

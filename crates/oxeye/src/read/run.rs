@@ -6,7 +6,9 @@
 use std::collections::VecDeque;
 use std::task::Waker;
 
+use oxeye_proto::fields::Outcome;
 use oxeye_proto::frame::{bytes_field, bytes_field_len};
+use oxeye_proto::internal;
 use oxeye_proto::messages::KeyComparisonType;
 use prost::encoding::encode_varint;
 use tokio::sync::SemaphorePermit;
@@ -14,7 +16,7 @@ use tokio::sync::SemaphorePermit;
 use crate::context::Context;
 use crate::lane::{Dispatch, Job, Queue, Ticket};
 use crate::metrics::Timer;
-use crate::reply::{Answer, LINES, Line, Lines, Span};
+use crate::reply::{Answer, LINES, Line, Lines, Span, is_found};
 use crate::{Error, Key, Result};
 
 /// A get that would take a run past this starts a new one.
@@ -63,6 +65,8 @@ pub(crate) struct Run {
     is_open: bool,
     /// It was in a batch that failed for good. Alone, it shows whether it was the cause (W3).
     pub(super) alone: bool,
+    /// Whether its keys are the server's own. A gateway may refuse a batch for holding one.
+    pub(super) internal: bool,
 }
 
 struct Member {
@@ -81,18 +85,22 @@ pub(super) fn join(
     query: &Query,
     timer: Timer,
 ) -> Result<Line> {
-    let config = &context.config;
+    let (config, internal) = (&context.config, internal::is_internal(&query.key));
     let fits = |run: &Run| {
         run.is_open
+            && run.internal == internal
             && run.ticket.goes_with(ticket)
             && run.len() < LINES.min(config.batch_operations)
             && run.encoded.len() + query.size() <= RUN_BYTES.min(config.batch_bytes)
     };
     context.gets.join(context, ticket.hash(), |runs: &mut VecDeque<Run>| {
-        if !runs.back().is_some_and(fits) {
-            runs.push_back(Run::open(ticket.fork()));
-        }
-        let run = runs.back_mut().expect("there is one now");
+        // The run before the last may be the open one of the other kind.
+        let open = (runs.len().saturating_sub(2)..runs.len()).rev().find(|&at| fits(&runs[at]));
+        let at = open.unwrap_or_else(|| {
+            runs.push_back(Run::open(ticket.fork(), internal));
+            runs.len() - 1
+        });
+        let run = &mut runs[at];
         let start = run.encoded.len();
         query.encode(&mut run.encoded);
         let length = (run.encoded.len() - start) as u32;
@@ -103,9 +111,17 @@ pub(super) fn join(
 }
 
 impl Run {
-    fn open(ticket: Ticket) -> Self {
+    fn open(ticket: Ticket, internal: bool) -> Self {
         let (encoded, members) = (Vec::with_capacity(1000), Vec::with_capacity(LINES));
-        Self { ticket, encoded, members, lines: Lines::new(), is_open: true, alone: false }
+        Self {
+            ticket,
+            encoded,
+            members,
+            lines: Lines::new(),
+            is_open: true,
+            alone: false,
+            internal,
+        }
     }
 
     /// How many gets are unanswered.
@@ -117,9 +133,15 @@ impl Run {
     /// Answers the first gets with these parts of `whole`, and collects their callers.
     pub(super) fn answer(&mut self, whole: &Answer, spans: &[Span], callers: &mut Vec<Waker>) {
         let mut bytes = 0;
-        for member in self.members.drain(..spans.len()) {
+        for (member, span) in self.members.drain(..spans.len()).zip(spans) {
             bytes += member.length as usize;
-            member.timer.finish(None);
+            member.timer.finish_with(|| {
+                let part = &whole.message[span.start as usize..span.end as usize];
+                Outcome::of_get(part)
+                    .map_err(Error::protocol)
+                    .and_then(|it| is_found(it.status))
+                    .err()
+            });
         }
         self.encoded.drain(..bytes);
         self.lines.answer(whole, spans, callers);
@@ -164,6 +186,7 @@ impl Job for Run {
                 lines: self.lines.split_first(),
                 is_open: false,
                 alone: self.alone,
+                internal: self.internal,
             });
         }
     }

@@ -15,7 +15,7 @@ use tracing::Instrument;
 use super::plan::Selection;
 use super::shard_scan::Row;
 use crate::lane::Target;
-use crate::{Client, Error, Key, Reply, Result};
+use crate::{Client, Key, Reply, Result};
 
 /// A list of keys or a scan of records, from [`Client::list`] or [`Client::range_scan`]. Await it
 /// for a stream of [`Rows`], or [`collect`](Self::collect) it. By default it selects everything.
@@ -85,6 +85,25 @@ impl<T: Row> Scan<T> {
         self
     }
 
+    /// Selects the records that have this very secondary key in the [`index`](Self::index). With a
+    /// range or a prefix, those must hold too.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// # let server = oxeye_server::Server::in_memory().await?;
+    /// # let client = oxeye::Client::connect(server.address().to_string()).await?;
+    /// for (key, owner) in [("/a", "bob"), ("/b", "bobby"), ("/c", "bob")] {
+    ///     client.put(key, "v").index("owner", owner).await?;
+    /// }
+    /// let owned = client.list().index("owner").secondary_key("bob").collect().await?;
+    /// assert_eq!(owned, ["/a", "/c"]);
+    /// # Ok(()) }
+    /// ```
+    pub fn secondary_key(mut self, key: impl Into<Key>) -> Self {
+        self.selection.secondary_key = Some(key.into());
+        self
+    }
+
     /// Reads only the shard of this partition key. Other records of that shard are not left out.
     pub fn partition_key(mut self, key: impl Into<Key>) -> Self {
         self.target = Target::Partition(key.into());
@@ -97,7 +116,8 @@ impl<T: Row> Scan<T> {
         self
     }
 
-    /// Includes the server's own keys, under `__oxia/`.
+    /// Includes the server's own keys, under `__oxia/`. Where a gateway hides those, the scan fails
+    /// with [`Unsupported`](crate::ErrorKind::Unsupported), as does one through an index.
     pub fn include_internal_keys(mut self) -> Self {
         self.selection.internal_keys = true;
         self
@@ -126,7 +146,7 @@ impl<T: Row> Scan<T> {
             .tasks
             .spawn_abortable(scan.instrument(tracing::debug_span!("scan", operation)));
         let (chunk, _stop) = (Vec::new().into_iter(), task.stop.drop_guard());
-        let mut rows = Rows { chunk, chunks: Some(chunks), _stop, _client: client };
+        let mut rows = Rows { chunk, chunks: Some(chunks), _stop, client };
         std::future::poll_fn(|cx| rows.poll_chunk(cx)).await?;
         Ok(rows)
     }
@@ -150,7 +170,7 @@ pub struct Rows<T> {
     chunk: std::vec::IntoIter<T>,
     chunks: Option<mpsc::Receiver<Result<Vec<T>>>>,
     _stop: DropGuard,
-    _client: Client,
+    client: Client,
 }
 
 impl<T: Unpin> Rows<T> {
@@ -163,7 +183,8 @@ impl<T: Unpin> Rows<T> {
         let Some(chunks) = self.chunks.as_mut().filter(|_| self.chunk.len() == 0) else {
             return Poll::Ready(Ok(()));
         };
-        let chunk = ready!(chunks.poll_recv(cx)).unwrap_or_else(|| Err(Error::closed()));
+        let closed = || Err(self.client.context().tasks.closed_error());
+        let chunk = ready!(chunks.poll_recv(cx)).unwrap_or_else(closed);
         if chunk.as_ref().map_or(true, Vec::is_empty) {
             self.chunks = None;
         }

@@ -4,27 +4,20 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use oxeye_proto::messages::{
-    GetRequest, GetResponse, KeyComparisonType, ListResponse, RangeRequest, RangeScanResponse,
-    Status,
-};
+use oxeye_proto::internal;
 use oxeye_proto::method::Method;
-use oxeye_proto::{frame, internal};
-use tokio::time::timeout;
 
-use super::plan::{Plan, Selection, Span};
+use super::entries;
+use super::plan::{Plan, Selection};
+use super::reader::Reader;
 use crate::context::Context;
-use crate::routing::{ShardKey, retry};
-use crate::transport::{Call, decode};
-use crate::{Error, Key, Record, Result};
+use crate::routing::ShardKey;
+use crate::{Key, KeyOrder, Record, Result};
 
-/// The most index entries whose records are fetched at once, and how many at first.
-const ENTRIES_PER_READ: usize = 128;
+/// How many records of an index are fetched at first.
 const FIRST_ENTRIES: usize = 8;
-/// How much those records should come to, judged by the largest of the read before.
+/// How much later ones should come to, judged by the largest of the read before.
 const BYTES_PER_READ: usize = 2 << 20;
-/// How often a range may be cut in a row with no new key in between.
-const FRUITLESS_CUTS: usize = 5;
 
 /// What a scan yields: a [`Key`] or a [`Record`].
 pub trait Row: FromRecord + Send + Unpin + 'static {}
@@ -57,16 +50,9 @@ impl FromRecord for Record {
 }
 
 pub(super) struct ShardScan<T> {
-    context: Arc<Context>,
-    shard: ShardKey,
+    reader: Reader,
     selection: Arc<Selection>,
-    plan: Plan,
-    /// The rest of the range that is being read.
-    span: Option<Span>,
-    /// Whether the key at the start of `span` has been read already.
-    started: bool,
-    call: Option<Call>,
-    cuts: usize,
+    order: KeyOrder,
     /// Index entries whose records are still to be fetched.
     entries: VecDeque<Bytes>,
     entries_per_read: usize,
@@ -79,21 +65,19 @@ impl<T: Row> ShardScan<T> {
         context: Arc<Context>,
         shard: ShardKey,
         selection: Arc<Selection>,
-        plan: Plan,
+        order: KeyOrder,
     ) -> Self {
-        let (entries, rows) = (VecDeque::new(), VecDeque::new());
+        let is_index = selection.index.is_some();
+        let method = if T::VALUES && !is_index { Method::RangeScan } else { Method::List };
+        let (internal_keys, plan) =
+            (selection.internal_keys || is_index, Plan::new(&selection, order));
         Self {
-            context,
-            shard,
+            reader: Reader::new(context, shard, method, internal_keys, plan),
             selection,
-            plan,
-            span: None,
-            started: false,
-            call: None,
-            cuts: 0,
-            entries,
-            entries_per_read: if T::VALUES { FIRST_ENTRIES } else { ENTRIES_PER_READ },
-            rows,
+            order,
+            entries: VecDeque::new(),
+            entries_per_read: if T::VALUES { FIRST_ENTRIES } else { entries::PER_READ },
+            rows: VecDeque::new(),
         }
     }
 
@@ -102,133 +86,43 @@ impl<T: Row> ShardScan<T> {
         while self.rows.is_empty() {
             if !self.entries.is_empty() {
                 self.fetch_records().await?;
-            } else if let Some(span) = self.span.clone() {
-                let message = self.message(span).await.map_err(|e| e.on_shard(self.shard.id))?;
-                match message {
-                    Some(message) => self.take(message)?,
-                    None => (self.span, self.call) = (None, None),
-                }
-            } else if let Some(span) = self.plan.next() {
-                (self.span, self.started) = (Some(span), false);
-            } else if let Some(key) = self.plan.frontier() {
-                let comparison_type = KeyComparisonType::Ceiling.into();
-                let found = self
-                    .read(vec![GetRequest { key, comparison_type, ..Default::default() }])
-                    .await?;
-                self.plan.extend(found[0].key.as_deref());
-            } else {
-                break;
+            } else if !self.read().await? {
+                return self.reader.confirm_end().await;
             }
         }
         Ok(())
     }
 
-    /// An index is listed as internal keys. Unlike the server's own index scan, those tell the
-    /// secondary key, by which shards are merged, and a malformed entry cannot crash v0.17.1.
-    fn scans_records(&self) -> bool {
-        T::VALUES && self.selection.index.is_none()
-    }
-
-    /// The range's next message. If its call is cut, a new one goes on from the last key.
-    async fn message(&mut self, span: Span) -> Result<Option<Bytes>> {
-        let (context, patience) = (&*self.context, self.context.config.request_timeout);
-        if let Some(call) = &mut self.call {
-            match timeout(patience, call.message())
-                .await
-                .map_err(|_| Error::timeout(patience, None))?
-            {
-                Err(error) if error.is_transient() && self.cuts < FRUITLESS_CUTS => self.cuts += 1,
-                result => return result,
-            }
-        }
-        let method = if self.scans_records() { Method::RangeScan } else { Method::List };
-        let request = frame::encode(&RangeRequest {
-            shard: Some(self.shard.id),
-            start_inclusive: span.start,
-            end_exclusive: span.end,
-            secondary_index_name: None,
-            include_internal_keys: self.selection.internal_keys || self.selection.index.is_some(),
-            end_inclusive: false,
-        });
-        let open = |address| {
-            let request = request.clone();
-            async move {
-                let mut call = context.pool.call(&address, method, request).await?;
-                Ok((call.message().await?, call))
-            }
-        };
-        let (message, call) = retry(context, self.shard, patience, open).await?;
-        self.call = Some(call);
-        Ok(message)
-    }
-
-    fn take(&mut self, message: Bytes) -> Result<()> {
-        if self.scans_records() {
-            for mut response in decode::<RangeScanResponse>(message)?.records {
-                self.take_one(response.key.take().unwrap_or_default(), response);
-            }
-        } else {
-            for key in decode::<ListResponse>(message)?.keys {
-                self.take_one(key, GetResponse::default());
-            }
-        }
-        Ok(())
-    }
-
-    fn take_one(&mut self, key: Bytes, response: GetResponse) {
-        let Some(span) = self.span.as_mut().filter(|span| !self.started || span.start != key)
-        else {
-            return;
-        };
-        (span.start, self.started, self.cuts) = (key.clone(), true, 0);
-        match &self.selection.index {
-            None if self.selection.keeps(&key) => {
-                let record = Record::from_wire(response, Key::from_wire(&key), self.shard.id);
-                self.rows.push_back((key, T::from_record(record)));
+    async fn read(&mut self) -> Result<bool> {
+        let Self { reader, selection, order, entries, rows, .. } = self;
+        let shard = reader.shard.id;
+        let take = |key: Bytes, response| match &selection.index {
+            None if selection.keeps(&key) => {
+                let record = Record::from_wire(response, Key::from_wire(&key), shard);
+                rows.push_back((key, T::from_record(record)));
             }
             None => {}
             Some(name) => {
                 let entry = internal::parse_index_entry(name, &key);
-                if entry.is_some_and(|(secondary, _)| self.selection.keeps(secondary)) {
-                    self.entries.push_back(key);
+                if entry.is_some_and(|(secondary, _)| selection.keeps_entry(secondary, *order)) {
+                    entries.push_back(key);
                 }
             }
-        }
+        };
+        reader.read(take).await
     }
 
-    /// Reads each entry's record and then the entry again. A record that has left the index
-    /// meanwhile is dropped, and so is an entry that v0.17.1 left behind when a session ended.
     async fn fetch_records(&mut self) -> Result<()> {
         let name = self.selection.index.clone().unwrap_or_default();
-        let entries: Vec<_> =
+        let listed: Vec<_> =
             self.entries.drain(..self.entries.len().min(self.entries_per_read)).collect();
-        let parsed =
-            || entries.iter().filter_map(|e| Some((e, internal::parse_index_entry(&name, e)?)));
-        let get = |key, include_value| GetRequest { key, include_value, ..GetRequest::default() };
-        let gets = parsed().flat_map(|(entry, (_, primary))| {
-            [get(primary.into(), T::VALUES), get(entry.clone(), false)]
-        });
-        let replies = self.read(gets.collect()).await?;
-        let largest = replies.iter().filter_map(|reply| reply.value.as_ref()).map(Bytes::len).max();
-        self.entries_per_read =
-            (BYTES_PER_READ / largest.unwrap_or(0).max(1)).clamp(1, ENTRIES_PER_READ);
-        let mut replies = replies.into_iter();
-        for (entry, (secondary, primary)) in parsed() {
-            let mut found = || replies.next().filter(|reply| reply.status == Status::Ok as i32);
-            if let (Some(record), Some(_)) = (found(), found()) {
-                let record = Record::from_wire(record, primary.into(), self.shard.id);
-                let record = Record { index_key: Some(secondary.into()), ..record };
-                self.rows.push_back((entry.clone(), T::from_record(record)));
-            }
+        let Reader { context, shard, .. } = &self.reader;
+        let records = entries::records(context, *shard, &name, &listed, T::VALUES).await?;
+        if let Some(largest) = records.iter().flatten().map(|record| record.value.len()).max() {
+            self.entries_per_read = (BYTES_PER_READ / largest.max(1)).clamp(1, entries::PER_READ);
         }
+        let live = |(entry, record): (_, Option<_>)| Some((entry, T::from_record(record?)));
+        self.rows.extend(listed.into_iter().zip(records).filter_map(live));
         Ok(())
-    }
-
-    fn read(
-        &self,
-        gets: Vec<GetRequest>,
-    ) -> impl Future<Output = Result<Vec<GetResponse>>> + use<T> {
-        let (context, shard) = (self.context.clone(), self.shard);
-        async move { crate::routing::read(&context, shard, gets).await }
     }
 }

@@ -7,27 +7,43 @@ use oxeye_proto::fields::{self, Field, Malformed, Outcome};
 use oxeye_proto::messages::{self, Status};
 
 use super::Answer;
-use crate::{Key, PutResult, Record, Value, Version};
+use crate::{Error, Key, PutResult, Record, Value, Version};
+
+/// Whether a get or a scanned row with this status has a record.
+#[inline]
+pub(crate) fn is_found(status: i32) -> Result<bool, Error> {
+    match Status::try_from(status) {
+        Ok(Status::Ok) => Ok(true),
+        Ok(Status::KeyNotFound) => Ok(false),
+        Ok(Status::InvalidArgument) => {
+            Err(Error::invalid("the server refused the read as malformed"))
+        }
+        _ => Err(unknown_status(status)),
+    }
+}
+
+#[cold]
+pub(crate) fn unknown_status(status: i32) -> Error {
+    Error::protocol(format_args!("status {status}"))
+}
 
 /// The answer to a get, which is `part` of `whole`.
+///
+/// An index entry that has lost its record counts as found, with a default version. Users never
+/// get that: the server's index gets only say where to look.
 #[inline]
-pub(super) fn record(
-    whole: &Answer,
-    part: &[u8],
-    asked: &Key,
-) -> Result<Option<Record>, Malformed> {
-    let outcome = Outcome::of_get(part)?;
-    match Status::try_from(outcome.status) {
-        Ok(Status::Ok) => Ok(Some(Record {
-            key: outcome.key.map_or_else(|| asked.clone(), Key::from),
-            value: Value::part_of(&whole.message, outcome.value),
-            version: version(&outcome)?,
-            shard: whole.shard,
-            index_key: outcome.secondary_index_key.map(Key::from),
-        })),
-        Ok(Status::KeyNotFound) => Ok(None),
-        _ => Err(Malformed),
+pub(super) fn record(whole: &Answer, part: &[u8], asked: &Key) -> Result<Option<Record>, Error> {
+    let outcome = Outcome::of_get(part).map_err(Error::protocol)?;
+    if !is_found(outcome.status)? && outcome.secondary_index_key.is_none() {
+        return Ok(None);
     }
+    Ok(Some(Record {
+        key: outcome.key.map_or_else(|| asked.clone(), Key::from),
+        value: Value::part_of(&whole.message, outcome.value),
+        version: version(&outcome).map_err(Error::protocol)?,
+        shard: whole.shard,
+        index_key: outcome.secondary_index_key.map(Key::from),
+    }))
 }
 
 /// The result of a write. The lane has turned every status that means a failure into an error.

@@ -6,16 +6,16 @@ mod slot;
 
 use std::fmt;
 use std::pin::Pin;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll, Waker, ready};
 
 use bytes::Bytes;
-pub(crate) use decode::Decode;
+pub(crate) use decode::{Decode, is_found, unknown_status};
 pub(crate) use sheet::{LINES, Line, Lines, Span};
 pub(crate) use slot::Receiver;
 
 use crate::metrics::Timer;
 use crate::sync::BoxFuture;
-use crate::{Client, Error, Key, Record, Result};
+use crate::{Client, Error, ErrorKind, Key, Record, Result};
 
 /// The server's response to an operation, or to many, still encoded. The caller decodes it.
 #[derive(Clone, Default)]
@@ -36,13 +36,13 @@ enum Stage<T> {
         /// The server does not repeat it.
         key: Key,
         finish: fn(Option<Result<Answer>>, &Key) -> Result<T>,
-        _client: Client,
+        client: Client,
     },
     Asked {
         line: Line,
         key: Key,
         poll: fn(&mut Line, &Key, &mut Context<'_>) -> Poll<Result<T>>,
-        _client: Client,
+        client: Client,
     },
     /// The operation has to wait for room, or takes several requests.
     Boxed(BoxFuture<Result<T>>),
@@ -54,7 +54,7 @@ impl<T: Send + 'static> Reply<T> {
     where
         T: Decode,
     {
-        Self(Stage::Queued { receiver, key, finish, _client: client })
+        Self(Stage::Queued { receiver, key, finish, client })
     }
 
     pub(crate) fn boxed(future: impl Future<Output = Result<T>> + Send + 'static) -> Self {
@@ -69,16 +69,25 @@ impl<T: Send + 'static> Reply<T> {
 impl Reply<Option<Record>> {
     #[inline]
     pub(crate) fn asked(client: Client, key: Key, line: Line) -> Self {
-        Self(Stage::Asked { line, key, poll: poll_get, _client: client })
+        Self(Stage::Asked { line, key, poll: poll_get, client })
     }
 }
 
 fn poll_get(line: &mut Line, key: &Key, cx: &mut Context<'_>) -> Poll<Result<Option<Record>>> {
     let record = line.poll(cx, |whole, part| {
-        let record = decode::record(whole, part, key);
-        record.map_err(|malformed| Error::protocol(malformed).on_shard(whole.shard))
+        decode::record(whole, part, key).map_err(|error| error.on_shard(whole.shard))
     });
     record.map_err(|error| error.for_key(key))
+}
+
+/// Puts `waker` into `place`, and returns the one that it replaces. That may run any code as it is
+/// dropped, so it has to outlive the lock on `place`.
+#[inline]
+fn register(place: &mut Option<Waker>, waker: &Waker) -> Option<Waker> {
+    match place {
+        Some(known) if known.will_wake(waker) => None,
+        _ => place.replace(waker.clone()),
+    }
 }
 
 fn finish<T: Decode>(answer: Option<Result<Answer>>, key: &Key) -> Result<T> {
@@ -93,6 +102,20 @@ fn finish<T: Decode>(answer: Option<Result<Answer>>, key: &Key) -> Result<T> {
     Err(Error::outcome_unknown(error).for_key(key))
 }
 
+/// Says why the client is closed, if its tasks died and so could not.
+#[cold]
+fn explain(error: Error, key: &Key, client: &Client) -> Error {
+    let tasks = &client.context().tasks;
+    let is_closed = |error: &Error| error.kind() == ErrorKind::Closed && tasks.has_failed();
+    if is_closed(&error) {
+        tasks.closed_error().for_key(key)
+    } else if error.may_have_applied() && error.cause().is_some_and(is_closed) {
+        Error::outcome_unknown(tasks.closed_error()).for_key(key)
+    } else {
+        error
+    }
+}
+
 impl<T> Future for Reply<T> {
     type Output = Result<T>;
 
@@ -100,9 +123,12 @@ impl<T> Future for Reply<T> {
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<T>> {
         match &mut self.0 {
             Stage::Boxed(future) => future.as_mut().poll(cx),
-            Stage::Asked { line, key, poll, .. } => poll(line, key, cx),
-            Stage::Queued { receiver, key, finish, .. } => {
-                Poll::Ready(finish(ready!(receiver.poll(cx)), key))
+            Stage::Asked { line, key, poll, client } => {
+                poll(line, key, cx).map_err(|error| explain(error, key, client))
+            }
+            Stage::Queued { receiver, key, finish, client } => {
+                let result = finish(ready!(receiver.poll(cx)), key);
+                Poll::Ready(result.map_err(|error| explain(error, key, client)))
             }
         }
     }

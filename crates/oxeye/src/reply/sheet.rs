@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::task::{Context, Poll, Waker};
 
-use super::Answer;
+use super::{Answer, register};
 use crate::prefetch::{FOLLOWER, prefetch_beyond, prefetch_follower, task_address};
 use crate::sync::lock;
 use crate::{Error, Result};
@@ -149,10 +149,8 @@ impl Line {
             if let Some(place) = rest.others.iter().position(|(index, _)| *index == line) {
                 other = Some(rest.others.swap_remove(place).1);
             } else if span == 0 {
-                match &mut rest.wakers[line] {
-                    Some(waker) => waker.clone_from(cx.waker()),
-                    none => *none = Some(cx.waker().clone()),
-                }
+                let _old = register(&mut rest.wakers[line], cx.waker());
+                drop(rest);
                 return Poll::Pending;
             }
         }

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Waker};
 
-use super::Answer;
+use super::{Answer, register};
 use crate::Result;
 use crate::prefetch::{prefetch, prefetch_bytes, prefetch_follower, prefetch_task, task_address};
 use crate::sync::lock;
@@ -151,11 +151,9 @@ impl Receiver {
     pub(super) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Answer>>> {
         let mut state = self.0.state();
         if let State::Waiting(waker) = &mut *state {
-            match waker {
-                Some(waker) => waker.clone_from(cx.waker()),
-                None => *waker = Some(cx.waker().clone()),
-            }
+            let _old = register(waker, cx.waker());
             self.0.cell().caller.store(task_address(cx.waker()).min(GONE - 1), Relaxed);
+            drop(state);
             return Poll::Pending;
         }
         let settled = std::mem::replace(&mut *state, State::Over);

@@ -21,7 +21,10 @@ pub(super) fn from_trailers(trailers: &HeaderMap) -> Option<Result<()>> {
         metadata.remove_bin(details);
     }
     let status = Status::from_header_map(&metadata.into_headers())?;
-    Some(Err(from_status(&status, Refusal::from_status(&status, trailers))))
+    // gRPC's own codes have two digits at most.
+    let is_legacy = trailers.get("grpc-status")?.len() > 2;
+    let error = from_status(&status, Refusal::from_status(&status, trailers));
+    Some(Err(error.with_legacy_status(is_legacy)))
 }
 
 fn from_status(status: &Status, refusal: Option<Refusal>) -> Error {

@@ -9,6 +9,7 @@ use prost::Message;
 use prost::encoding::encode_varint;
 
 use super::job::{Operation, WriteJob};
+use super::stamp;
 use crate::Key;
 
 /// The most that tags and lengths add to a plain put.
@@ -82,6 +83,9 @@ fn encode_job(job: &WriteJob, op_index: u32, buffer: &mut Vec<u8>) {
             bytes_field(2, value, buffer);
             options.inspect(|options| options.encode_raw(buffer));
             uint32::encode(11, &op_index, buffer);
+            if let Some(put) = options.filter(|_| job.stamps() > 0) {
+                stamp::puts(&job.key, put, op_index).for_each(|it| message::encode(2, &it, buffer));
+            }
         }
         Operation::Delete { expected, partition_key, .. } => {
             let (key, partition_key) = (job.key.clone().into(), partition_key.as_deref().cloned());

@@ -92,15 +92,13 @@ macro_rules! write_builder {
                 self
             }
 
-            /// Waits for room, fixes the write's place in its shard's order, and returns the future
+            /// Fixes the write's place in its shard's order, waits for room, and returns the future
             /// of its reply. The write goes ahead even if that is dropped. An error here means that
-            /// nothing was sent.
+            /// nothing was sent. Dropping this future withdraws a write that has no room yet.
             pub async fn send(self) -> Result<Reply<$output>> {
                 let (client, mut job, receiver) = self.prepare()?;
                 job.withdrawable = false;
-                let key = job.key.clone();
-                submit::queue(client.context(), job).await?;
-                Ok(Reply::queued(client, key, receiver))
+                submit::send(client, job, receiver).await
             }
         }
 
@@ -167,6 +165,10 @@ impl Put {
 
     /// Ties the record to this client's session on its shard, which is started if there is none.
     /// The record goes when the client closes or the session is lost.
+    ///
+    /// Under the natural key order, Oxia would keep a record whose key starts with a letter, a
+    /// digit or one of `_~=:@`. Such a put fails there with
+    /// [`Unsupported`](crate::ErrorKind::Unsupported).
     pub fn ephemeral(self) -> Self {
         self.with(|options| options.owner = Owner::Current(None))
     }
@@ -188,7 +190,7 @@ impl Put {
     }
 
     /// Enters the record into the index `name` under `key`. It may be called again, for the same
-    /// index too. The next put of the record replaces all its entries.
+    /// index too, up to 1,024 times. The next put of the record replaces all its entries.
     pub fn index(self, name: impl Into<Key>, key: impl Into<Key>) -> Self {
         let entry =
             SecondaryIndex { index_name: name.into().into(), secondary_key: key.into().into() };
@@ -208,6 +210,9 @@ impl Put {
     fn prepare(mut self) -> Result<Prepared> {
         if let Some(partition_key) = self.common.partition_key() {
             self = self.with(|options| options.request.partition_key = Some(partition_key));
+        }
+        if let Some(options) = &mut self.options {
+            options.expansion = validate::expansion(&self.common.key, options);
         }
         let (reply, receiver) = self.common.responder("put");
         let put = Operation::Put { value: self.value, options: self.options, reply: Some(reply) };

@@ -6,9 +6,10 @@ use bytes::Bytes;
 use oxeye_proto::messages::{PutRequest, Status};
 use prost::Message;
 
+use super::hazard::Hazards;
 use crate::context::Context;
 use crate::lane::{Dispatch, Job, Queue, Ticket};
-use crate::reply::{Answer, Responder};
+use crate::reply::{Answer, Responder, unknown_status};
 use crate::sync::lock;
 use crate::transport::Address;
 use crate::{Error, ErrorKind, Key, Result, Session, Value};
@@ -20,6 +21,7 @@ pub(crate) struct WriteJob {
     /// The key, a sequence's prefix, or a range's start.
     pub(super) key: Key,
     pub(super) operation: Operation,
+    pub(super) hazards: Hazards,
     pub(super) repeatable: bool,
     /// Whether it is dropped, if it has not left yet, when its caller goes.
     pub(super) withdrawable: bool,
@@ -41,6 +43,10 @@ pub(super) struct PutOptions {
     pub(super) request: PutRequest,
     pub(super) sequence: bool,
     pub(super) owner: Owner,
+    /// The bytes that the server makes of it besides the record.
+    pub(super) expansion: usize,
+    /// Whether a [stamp](super::stamp) for each index entry follows it.
+    pub(super) stamped: bool,
 }
 
 /// The session of an ephemeral record.
@@ -74,17 +80,26 @@ impl PutOptions {
 impl WriteJob {
     #[inline]
     pub(super) fn new(ticket: Ticket, key: Key, operation: Operation, repeatable: bool) -> Self {
-        Self { ticket, key, operation, repeatable, withdrawable: true, maybe_applied: false }
+        let hazards = Hazards::of(&key, &operation);
+        Self {
+            ticket,
+            key,
+            operation,
+            hazards,
+            repeatable,
+            withdrawable: true,
+            maybe_applied: false,
+        }
     }
 
-    /// About how many bytes it adds to a batch.
+    /// About how many bytes it adds to a batch, with what the server makes of them.
     #[inline]
     pub(super) fn size(&self) -> usize {
         self.key.len()
             + match &self.operation {
                 Operation::Put { value, options, .. } => {
                     value.len()
-                        + options.as_ref().map_or(0, |options| options.request.encoded_len())
+                        + options.as_ref().map_or(0, |it| it.request.encoded_len() + it.expansion)
                 }
                 Operation::Delete { partition_key, .. } => {
                     partition_key.as_ref().map_or(0, |k| k.len())
@@ -99,6 +114,13 @@ impl WriteJob {
             Operation::Put { options, .. } => options.as_deref(),
             _ => None,
         }
+    }
+
+    /// How many stamps follow it in its batch.
+    #[inline]
+    pub(super) fn stamps(&self) -> usize {
+        let stamped = self.put_options().filter(|options| options.stamped);
+        stamped.map_or(0, |options| options.request.secondary_indexes.len())
     }
 
     #[inline]
@@ -162,7 +184,7 @@ impl WriteJob {
             Ok(Status::InvalidArgument) => {
                 Error::invalid("the server refused the write as malformed")
             }
-            _ => Error::outcome_unknown(Error::protocol(format_args!("status {status}"))),
+            _ => Error::outcome_unknown(unknown_status(status)),
         }
     }
 }
@@ -249,7 +271,7 @@ impl Joint {
     }
 
     fn record(&self, result: Result<()>) {
-        let tally = &mut *lock(&self.0);
+        let mut tally = lock(&self.0);
         tally.applied |= result.as_ref().err().is_none_or(Error::may_have_applied);
         tally.error = tally.error.take().or(result.err());
         tally.unanswered -= 1;
@@ -261,7 +283,10 @@ impl Joint {
                 }
                 Some(error) => Err(error),
             };
-            send(&mut tally.reply, result);
+            // The caller's waker may run any code, so that happens after the lock.
+            let mut reply = tally.reply.take();
+            drop(tally);
+            send(&mut reply, result);
         }
     }
 }

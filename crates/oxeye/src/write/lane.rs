@@ -14,13 +14,15 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 use super::Written;
 use super::batch::Batch;
+use super::hazard::{self, Hazard, Verdict, Verdicts};
 use super::job::{Operation, Owner, WriteJob};
 use super::response::Response;
 use super::sequence_check::Checked;
 use crate::lane::{Job, Queue, Wake};
 use crate::metrics::Flight;
 use crate::prefetch::{LEAD, prefetch};
-use crate::routing::{self, Place};
+use crate::read::read_directly;
+use crate::routing::Place;
 use crate::sync::{BoxFuture, or_pending};
 use crate::transport::{Address, Call};
 use crate::{Error, ErrorKind, Key, Result, Session, session};
@@ -45,6 +47,8 @@ struct Lane {
     chore: Option<BoxFuture<Done>>,
     session: Option<Session>,
     sequences: Checked,
+    /// They hold for the open stream.
+    verdicts: Verdicts,
     written: watch::Sender<Written>,
 }
 
@@ -60,12 +64,14 @@ struct Stream {
 enum Done {
     Opened(Address, Result<Call>),
     Moved,
+    Examined(Hazard, Result<Verdict>),
     Session(Result<Session>),
     /// The key below a sequence's upper bound.
     Highest(Key, Result<Option<Bytes>>),
 }
 
 enum Need {
+    Verdict(Hazard),
     Session,
     SequenceCheck,
     Refusal(Error),
@@ -84,6 +90,7 @@ pub(super) async fn run(queue: Queue<WriteJob>) {
         chore: None,
         session: None,
         sequences: Checked::default(),
+        verdicts: Verdicts::default(),
     };
     let mut closing = std::pin::pin!(context.tasks.stop.cancelled());
     let mut idle = std::pin::pin!(sleep(IDLE));
@@ -149,6 +156,7 @@ impl Lane {
                 None if self.stream.is_none() => self.chore = Some(self.open(leader.clone())),
                 None => self.send_batch(),
                 Some(Need::Refusal(error)) => self.queue.fail_front(error),
+                Some(Need::Verdict(hazard)) => self.chore = Some(self.examine(hazard)),
                 Some(Need::Session) => self.chore = Some(self.start_session()),
                 // The read must see what the batches in flight write.
                 Some(Need::SequenceCheck) if !self.in_flight.is_empty() => return,
@@ -174,7 +182,16 @@ impl Lane {
     /// What the front job still needs. An ephemeral one gets its session here.
     #[inline]
     fn need(&mut self) -> Option<Need> {
-        self.queue.front()?.put_options()?;
+        let job = self.queue.front()?;
+        if !job.hazards.is_empty() {
+            self.stream.as_ref()?;
+            match self.verdicts.apply(job) {
+                Ok(None) => {}
+                Ok(Some(hazard)) => return Some(Need::Verdict(hazard)),
+                Err(error) => return Some(Need::Refusal(error)),
+            }
+        }
+        job.put_options()?;
         let (context, shard) = (self.queue.context.clone(), self.queue.pursuit.shard);
         let WriteJob { key, operation: Operation::Put { options: Some(options), .. }, .. } =
             self.queue.front()?
@@ -251,6 +268,13 @@ impl Lane {
         })
     }
 
+    fn examine(&self, hazard: Hazard) -> BoxFuture<Done> {
+        let (context, shard) = (self.queue.context.clone(), self.queue.pursuit.shard);
+        Box::pin(
+            async move { Done::Examined(hazard, hazard::examine(&context, shard, hazard).await) },
+        )
+    }
+
     fn start_session(&self) -> BoxFuture<Done> {
         let (context, shard) = (self.queue.context.clone(), self.queue.pursuit.shard);
         Box::pin(async move { Done::Session(session::for_shard(&context, shard).await) })
@@ -265,7 +289,7 @@ impl Lane {
             ..GetRequest::default()
         };
         Some(Box::pin(async move {
-            let replies = routing::read(&context, shard, vec![get]).await;
+            let replies = read_directly(&context, shard, vec![get]).await;
             Done::Highest(prefix, replies.map(|mut replies| replies.swap_remove(0).key))
         }))
     }
@@ -275,6 +299,7 @@ impl Lane {
         match done {
             Done::Moved => {}
             Done::Opened(address, Ok(call)) => {
+                self.verdicts = Verdicts::default();
                 self.stream =
                     Some(Stream { call, address, answered: false, used: true, deposed: None });
             }
@@ -282,15 +307,20 @@ impl Lane {
                 self.queue.failed(address, error)
             }
             Done::Opened(_, Err(error)) => self.queue.fail_all(&error),
+            Done::Examined(hazard, Ok(verdict)) => self.verdicts.insert(hazard, verdict),
             Done::Session(Ok(session)) => self.session = Some(session),
             Done::Highest(prefix, Ok(highest)) => self.check_sequence(prefix, highest.as_deref()),
             // The jobs' own deadlines, or the handover, settle these.
-            Done::Session(Err(error)) | Done::Highest(_, Err(error))
+            Done::Session(Err(error))
+            | Done::Highest(_, Err(error))
+            | Done::Examined(_, Err(error))
                 if error.is_transient() || error.kind() == ErrorKind::ShardNotFound =>
             {
                 self.queue.blame(error)
             }
-            Done::Session(Err(error)) | Done::Highest(_, Err(error)) => {
+            Done::Session(Err(error))
+            | Done::Highest(_, Err(error))
+            | Done::Examined(_, Err(error)) => {
                 if self.need().is_some() {
                     self.queue.fail_front(error);
                 }

@@ -2,11 +2,13 @@
 
 mod batch;
 mod builders;
+mod hazard;
 mod job;
 mod lane;
 mod own_writes;
 mod response;
 mod sequence_check;
+pub(crate) mod stamp;
 mod submit;
 mod validate;
 

@@ -36,9 +36,6 @@ impl<'a> Response<'a> {
         });
         sorted.map_err(Error::protocol)?;
         let mismatch = || Error::protocol("it does not match the batch that was sent");
-        if by_kind.iter().map(Vec::len).sum::<usize>() != jobs.len() {
-            return Err(mismatch());
-        }
         let [mut puts, mut deletes, mut ranges] = by_kind.map(Vec::into_iter);
         let outcomes = Vec::with_capacity(jobs.len());
         let mut response = Self { message, outcomes, last_version: None, has_sequence: false };
@@ -50,6 +47,9 @@ impl<'a> Response<'a> {
                 Operation::DeleteRange { .. } => ranges.next(),
             };
             let encoded = encoded.ok_or_else(mismatch)?;
+            if let Some(last_stamp) = job.stamps().checked_sub(1) {
+                puts.nth(last_stamp).ok_or_else(mismatch)?;
+            }
             let outcome = Outcome::of_write(encoded).map_err(Error::protocol)?;
             let fits = match outcome.key {
                 Some(key) => job.is_sequence() && key.starts_with(&job.key),
@@ -62,7 +62,7 @@ impl<'a> Response<'a> {
             response.last_version = outcome.version.or(response.last_version);
             response.has_sequence |= outcome.key.is_some();
         }
-        Ok(response)
+        if puts.len() + deletes.len() + ranges.len() == 0 { Ok(response) } else { Err(mismatch()) }
     }
 
     /// Notes for subscriptions that events should follow.

@@ -1,55 +1,31 @@
-//! Hands a write to its lane, once there is room for it.
-
-use std::sync::Arc;
+//! Hands a write to its lane, at once or when there is room for it.
 
 use super::job::WriteJob;
-use crate::context::Context;
-use crate::lane::Job;
 use crate::reply::{Decode, Receiver};
 use crate::{Client, Reply, Result};
 
-/// Queues `job` now if there is room, and else when the returned reply is polled.
+/// Fixes the place of `job` in the order, whether or not the reply is polled.
 #[inline]
 pub(super) fn submit<T: Decode>(client: Client, job: WriteJob, receiver: Receiver) -> Reply<T> {
-    let key = job.key.clone();
-    match try_queue(client.context(), job) {
+    let (context, key, size) = (client.context(), job.key.clone(), job.size());
+    match context.writes.submit(context, job, size) {
         None => Reply::queued(client, key, receiver),
-        Some(job) => Reply::boxed(async move {
-            wait_and_queue(client.context(), job).await?;
+        Some(admission) => Reply::boxed(async move {
+            admission.wait().await.map_err(|error| error.for_key(&key))?;
             Reply::queued(client, key, receiver).await
         }),
     }
 }
 
-/// Waits for room and queues `job`.
-pub(super) async fn queue(context: &Arc<Context>, job: WriteJob) -> Result<()> {
-    match try_queue(context, job) {
-        None => Ok(()),
-        Some(job) => Box::pin(wait_and_queue(context, job)).await,
+/// The same, but it returns only when the job has its room.
+pub(super) async fn send<T: Decode>(
+    client: Client,
+    job: WriteJob,
+    receiver: Receiver,
+) -> Result<Reply<T>> {
+    let (context, key, size) = (client.context(), job.key.clone(), job.size());
+    if let Some(admission) = context.writes.submit(context, job, size) {
+        admission.wait().await.map_err(|error| error.for_key(&key))?;
     }
-}
-
-/// Gives the job back if it has to wait.
-#[inline]
-fn try_queue(context: &Arc<Context>, mut job: WriteJob) -> Option<WriteJob> {
-    let size = job.size();
-    let Some(room) = context.writes.try_admit(context, job.ticket_mut(), size) else {
-        return Some(job);
-    };
-    context.writes.charge(job.ticket_mut(), room);
-    context.writes.enqueue(context, job);
-    None
-}
-
-async fn wait_and_queue(context: &Arc<Context>, mut job: WriteJob) -> Result<()> {
-    let size = job.size();
-    match context.writes.admit(context, job.ticket_mut(), size).await {
-        Ok(room) => context.writes.charge(job.ticket_mut(), room),
-        Err(error) => {
-            job.fail(error.clone());
-            return Err(error.for_key(&job.key));
-        }
-    }
-    context.writes.enqueue(context, job);
-    Ok(())
+    Ok(Reply::queued(client, key, receiver))
 }

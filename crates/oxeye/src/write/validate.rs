@@ -4,15 +4,21 @@ use oxeye_proto::internal::{self, INDEX_SEPARATOR};
 use oxeye_proto::messages::PutRequest;
 use oxeye_proto::sequence::Malformed;
 
+use super::job::PutOptions;
+use super::stamp;
 use crate::{Error, ErrorKind, Result};
 
 /// The longest key that a put accepts, and the longest partition key, index name or secondary key.
 pub const MAX_KEY_BYTES: usize = 32_000;
-/// The largest write, with its key, value and indexes. One that passes Oxia's log segment of
-/// 64 MiB would stop its shard until a restart.
+/// The largest write, with its key, value and index entries, each of which repeats the key. One
+/// that passes Oxia's log segment of 64 MiB would stop its shard until a restart.
 pub const MAX_WRITE_BYTES: usize = 60 << 20;
 
 const MAX_DELTAS: usize = 32;
+/// oxeye's server takes no more.
+const MAX_INDEX_ENTRIES: usize = 1024;
+/// What each delta adds to a sequence's key.
+const NUMBER_BYTES: usize = 21;
 /// Under the natural order, internal keys are stored as if they began like this.
 const NATURAL_INTERNAL: &[u8] = b"\xff\xffoxia/";
 
@@ -23,8 +29,24 @@ const _: () = assert!(MAX_KEY_BYTES + 100 < oxeye_proto::order::MAX_SLASHES);
 pub(super) fn put(key: &[u8], size: usize, options: Option<(&PutRequest, bool)>) -> Result<()> {
     length("key", key)?;
     user_key(key)?;
-    write_size(size)?;
-    options.map_or(Ok(()), |(request, ephemeral)| put_options(key, request, ephemeral))
+    options.map_or(Ok(()), |(request, ephemeral)| put_options(key, request, ephemeral))?;
+    write_size(size)
+}
+
+/// The bytes of the sequence numbers, index entries and stamps that a put leads to. They can be
+/// thousands of times its own, and oxeye's server limits their sum in a request.
+pub(super) fn expansion(key: &[u8], options: &PutOptions) -> usize {
+    let PutRequest { secondary_indexes, partition_key, .. } = &options.request;
+    let numbers = NUMBER_BYTES * options.deltas().len();
+    if secondary_indexes.is_empty() {
+        return numbers;
+    }
+    let mut each = internal::index_entry(b"", b"", key).len() + numbers;
+    if options.is_ephemeral() {
+        each += stamp::OVERHEAD + partition_key.as_deref().unwrap_or(key).len();
+    }
+    let own = secondary_indexes.iter().map(|it| it.index_name.len() + it.secondary_key.len());
+    own.fold(numbers, |sum, own| sum.saturating_add(own + each))
 }
 
 fn put_options(key: &[u8], request: &PutRequest, ephemeral: bool) -> Result<()> {
@@ -43,6 +65,12 @@ fn put_options(key: &[u8], request: &PutRequest, ephemeral: bool) -> Result<()> 
             deltas.len() <= MAX_DELTAS,
             format_args!("a sequence has at most {MAX_DELTAS} deltas"),
         )?;
+    }
+    let entries = request.secondary_indexes.len();
+    if entries > MAX_INDEX_ENTRIES {
+        let why =
+            format_args!("the put has {entries} index entries; the limit is {MAX_INDEX_ENTRIES}");
+        return Err(Error::new(ErrorKind::TooLarge, why));
     }
     for index in &request.secondary_indexes {
         let (name, secondary) = (&index.index_name, &index.secondary_key);

@@ -5,7 +5,9 @@ use std::io;
 use std::sync::{Arc, Mutex};
 
 use oxeye::{Client, ClientBuilder, Error, ErrorKind, KeyOrder, Put, Result, Value};
-use oxeye_testkit::{Cluster, Method, Network, TestServer};
+use oxeye_testkit::internal::CallsExt;
+use oxeye_testkit::internal::proto::messages::{GetResponse, ReadResponse, Status};
+use oxeye_testkit::{Cluster, Method, Network, Proxy, TestServer};
 use tracing::Level;
 use tracing::subscriber::DefaultGuard;
 use tracing_subscriber::fmt::format::FmtSpan;
@@ -42,6 +44,16 @@ pub(crate) fn mute_assignments(cluster: &Cluster) {
     for node in cluster.nodes() {
         node.calls(Method::GetShardAssignments).mute();
     }
+}
+
+/// Keeps the embedded server from showing that it is not Oxia.
+pub(crate) fn pose_as_oxia(proxy: &Proxy) {
+    proxy.calls(Method::Read).rewrite(|mut reply: ReadResponse| {
+        for get in reply.gets.iter_mut().filter(|get| get.value.as_deref() == Some(b"oxeye")) {
+            *get = GetResponse { status: Status::KeyNotFound.into(), ..GetResponse::default() };
+        }
+        vec![reply]
+    });
 }
 
 /// A put to the sequence `/q`.

@@ -213,3 +213,21 @@ fn there_is_a_span_for_each_batch_call_scan_and_session_but_none_for_an_operatio
         assert!(ours.len() < 30, "{ours:#?}");
     });
 }
+
+#[test]
+fn a_get_with_an_unknown_status_counts_as_failed() {
+    use oxeye_testkit::internal::CallsExt;
+    use oxeye_testkit::internal::proto::messages::ReadResponse;
+
+    simulate(0, async |network| {
+        let (meters, stage, client) = Meters::start(&network).await;
+        stage.proxy.calls(Method::Read).rewrite(|mut reply: ReadResponse| {
+            reply.gets[0].status = 77;
+            vec![reply]
+        });
+        client.get("/a").await.unwrap_err();
+        let gets =
+            |outcome| meters.totals(&format!("oxeye.operation.duration outcome={outcome}")).1;
+        assert_eq!([gets("ok"), gets("server")], [0, 1]);
+    });
+}

@@ -183,3 +183,50 @@ pub(crate) async fn check_sequence(client: &Client, results: &[oxeye::Result<Put
     assert!(results.iter().flatten().is_sorted_by(|a, b| a.key < b.key));
     results.iter().filter(|result| result.as_ref().is_err_and(|e| e.may_have_applied())).count()
 }
+
+#[test]
+fn a_write_that_waits_for_room_is_not_overtaken_however_its_reply_is_polled() {
+    simulate(0, async |network| {
+        let stage = Stage::start(&network, 1).await;
+        let client = stage.builder().max_pending_bytes(2000).connect().await.unwrap();
+        let held = stage.proxy.calls(Method::WriteStream).hold_replies();
+        let _first = client.put("/fill", vec![0; 1000]).send().await.unwrap();
+        let large = client.put("/k", vec![b'1'; 1500]).into_future();
+        let withdrawn = client.put("/withdrawn", "").into_future();
+        let small = client.put("/k", "2").into_future();
+        sleep(millis(100)).await;
+        drop(withdrawn);
+        held.lift();
+        let small = small.await.unwrap();
+        assert!(large.await.unwrap().version.id < small.version.id);
+        assert_eq!([value(&client, "/k").await, value(&client, "/withdrawn").await], ["2", "-"]);
+    });
+}
+
+#[test]
+fn a_write_that_gives_up_waiting_for_room_holds_up_no_other() {
+    simulate(0, async |network| {
+        let stage = Stage::start(&network, 2).await;
+        let client = stage.builder().max_pending_bytes(2000).connect().await.unwrap();
+        stage.proxy.calls(Method::WriteStream).shard(0).hold_replies();
+        let stuck = client.put("/fill", vec![0; 1000]).shard(0).send().await.unwrap();
+        let large = client.put("/large", vec![0; 1500]).shard(1).into_future();
+        let small = client.put("/small", "").shard(1).into_future();
+        sleep(millis(100)).await;
+        drop(large);
+        small.await.unwrap();
+        assert!(futures_util::FutureExt::now_or_never(stuck).is_none());
+    });
+}
+
+#[test]
+fn a_write_that_waits_for_the_shards_to_be_known_is_not_overtaken() {
+    simulate(0, async |network| {
+        let stage = Stage::start(&network, 1).await;
+        let client = stage.builder().lazy().connect().await.unwrap();
+        let named = client.put("/k", "1").shard(0).into_future();
+        client.put("/k", "2").await.unwrap();
+        named.await.unwrap();
+        assert_eq!(value(&client, "/k").await, "2");
+    });
+}

@@ -2,12 +2,14 @@
 
 use futures_util::future::try_join_all;
 use oxeye::{Client, ErrorKind, Key, KeyOrder};
-use oxeye_testkit::internal::CallsExt;
-use oxeye_testkit::internal::proto::messages::ReadRequest;
+use oxeye_testkit::internal::proto::messages::{
+    ListResponse, PutRequest, ReadRequest, ReadResponse, WriteRequest,
+};
+use oxeye_testkit::internal::{CallsExt, RawClient};
 use oxeye_testkit::{Code, Cut, End, Method, Split, run, simulate};
 use tokio::time::{sleep, timeout};
 
-use crate::common::{cluster, fails, move_on, stage_in};
+use crate::common::{cluster, fails, move_on, pose_as_oxia, stage_in};
 use crate::support::{Stage, seconds};
 
 /// Stores `count` records of `size` bytes, in the index `i` too, and returns their sorted keys.
@@ -124,7 +126,8 @@ fn an_index_scan_fetches_few_large_records_at_a_time() {
         let client = stage.client().await;
         assert_eq!(client.range_scan().index("i").collect().await.unwrap().len(), 40);
         for read in reads.take() {
-            assert!(read.gets.iter().filter(|get| get.include_value).count() <= 8);
+            let records = read.gets.iter().filter(|get| !get.key.starts_with(b"__oxia/"));
+            assert!(records.count() <= 8);
         }
     });
 }
@@ -167,5 +170,64 @@ fn where_the_order_cannot_be_probed_the_error_says_how_to_state_it() {
         fails(client.list().await, ErrorKind::PermissionDenied, "ClientBuilder::key_order");
         let told = stage.builder().key_order(KeyOrder::Natural).connect().await.unwrap();
         assert_eq!(told.list().collect().await.unwrap(), ["a/b/c", "a/z", "b"]);
+    });
+}
+
+/// A server with these keys from another client, which reads 0xFF back as `/`, as Oxia does.
+async fn garbling(network: &oxeye_testkit::Network, keys: &[&[u8]]) -> Stage {
+    let stage = Stage::start(network, 1).await;
+    let put = |key: &&[u8]| PutRequest { key: key.to_vec().into(), ..PutRequest::default() };
+    let puts = keys.iter().map(put).collect();
+    let other = RawClient::connect(network, stage.server.address()).await.unwrap();
+    other.write(&WriteRequest { shard: Some(0), puts, ..WriteRequest::default() }).await.unwrap();
+    fn garble(key: &mut bytes::Bytes) {
+        *key = key.iter().map(|&byte| if byte == 0xFF { b'/' } else { byte }).collect();
+    }
+    stage.proxy.calls(Method::List).rewrite(|mut reply: ListResponse| {
+        reply.keys.iter_mut().for_each(garble);
+        vec![reply]
+    });
+    stage.proxy.calls(Method::Read).rewrite(|mut reply: ReadResponse| {
+        reply.gets.iter_mut().flat_map(|get| &mut get.key).for_each(garble);
+        vec![reply]
+    });
+    pose_as_oxia(&stage.proxy);
+    stage
+}
+
+#[test]
+fn a_scan_that_is_cut_after_a_key_that_oxia_garbles_skips_no_row() {
+    run(async |network| {
+        let stage =
+            garbling(&network, &[b"a/a", b"a/b\xff", b"a/c", b"b/a", b"b/a/a", b"c/a/a"]).await;
+        let client = stage.client().await;
+        client.key_order().await.unwrap();
+        for (prefix, rows, all) in [("", 2, 6), ("", 5, 6), ("a/", 2, 3)] {
+            let cut = stage.proxy.new_calls(Method::List).times(1).cut_after_rows(rows, Cut::Reset);
+            let keys = client.list().prefix(prefix).collect().await.unwrap();
+            assert_eq!(keys, ["a/a", "a/b/", "a/c", "b/a", "b/a/a", "c/a/a"][..all]);
+            assert_eq!(cut.count(), 1);
+        }
+    });
+}
+
+#[test]
+fn a_scan_that_cannot_tell_where_it_was_cut_fails() {
+    run(async |network| {
+        let stage = garbling(&network, &[b"a/b\xff", b"a/c", b"a/b/"]).await;
+        let client = stage.client().await;
+        client.key_order().await.unwrap();
+        stage.proxy.new_calls(Method::List).times(1).cut_after_rows(1, Cut::Reset);
+        fails(client.list().collect().await, ErrorKind::Unavailable, "the scan was cut");
+    });
+}
+
+#[test]
+fn a_garbled_key_makes_a_prefix_scan_skip_no_level() {
+    run(async |network| {
+        let deep_looking = [&b"a/a/"[..], &[0xFF; 20]].concat();
+        let stage = garbling(&network, &[b"p/a", &deep_looking, b"p/a/b"]).await;
+        let keys = stage.client().await.list().prefix("p/").collect().await.unwrap();
+        assert_eq!(keys, ["p/a", "p/a/b"]);
     });
 }

@@ -2,8 +2,10 @@
 
 use oxeye::{ErrorKind, KeyOrder};
 use oxeye_testkit::internal::CallsExt;
-use oxeye_testkit::internal::proto::messages::{ShardAssignments, WriteRequest, WriteResponse};
-use oxeye_testkit::{Method, Reason, Status, TestServer, run, simulate};
+use oxeye_testkit::internal::proto::messages::{
+    RangeScanResponse, ReadResponse, ShardAssignments, WriteRequest, WriteResponse,
+};
+use oxeye_testkit::{Code, Method, Protocol, Reason, Status, TestServer, run, simulate};
 
 use crate::common::{append, fails, value};
 use crate::support::{Stage, builder, seconds};
@@ -121,5 +123,65 @@ fn new_and_unknown_values_of_enums_are_errors_or_ignored() {
         fails(invalid.await, ErrorKind::InvalidArgument, "\"/a\"");
         fails(unknown.await, ErrorKind::OutcomeUnknown, "status 77");
         fine.await.unwrap();
+    });
+}
+
+#[test]
+fn a_read_with_an_unknown_status_fails_and_names_it() {
+    run(async |network| {
+        let stage = Stage::start(&network, 1).await;
+        let client = stage.client().await;
+        client.put("/a", "v").index("i", "s").await.unwrap();
+        for (status, kind, cause) in [
+            (77, ErrorKind::Server, "status 77"),
+            (4, ErrorKind::InvalidArgument, "refused the read"),
+        ] {
+            stage.proxy.calls(Method::Read).rewrite(move |mut reply: ReadResponse| {
+                reply.gets[0].status = status;
+                vec![reply]
+            });
+            stage.proxy.calls(Method::RangeScan).rewrite(move |mut reply: RangeScanResponse| {
+                reply.records[0].status = status;
+                vec![reply]
+            });
+            let (first, second) = tokio::join!(client.get("/a"), value(&client, "/a"));
+            fails(first, kind, cause);
+            assert_eq!(second, "v");
+            fails(client.get("s").index("i").await, kind, cause);
+            fails(client.range_scan().collect().await, kind, cause);
+            fails(client.list().index("i").collect().await, kind, cause);
+            fails(client.list().prefix("/").collect().await, kind, cause);
+            fails(append(&client, "v").await, kind, cause);
+            stage.proxy.lift_all();
+        }
+    });
+}
+
+#[test]
+fn a_server_before_v0_15_is_refused() {
+    // It has the service only under its old name, and a third key order.
+    run(async |network| {
+        let stage = Stage::start(&network, 1).await;
+        stage.proxy.calls(Method::GetShardAssignments).refuse(Code::Unimplemented);
+        fails(stage.builder().connect().await, ErrorKind::Unsupported, "Unimplemented");
+    });
+}
+
+#[test]
+fn writes_and_ranges_mean_the_same_on_a_newer_server() {
+    simulate(0, async |network| {
+        for protocol in [Protocol::V0_17_1, Protocol::Newer] {
+            let stage = Stage::with(&network, TestServer::builder().protocol(protocol)).await;
+            let client = stage.client().await;
+            let put = |key| client.put(key, "v").index("i", key).into_future();
+            let clear = client.delete_range("a", "c").into_future();
+            tokio::try_join!(clear, put("b"), put("c"), client.delete("c").into_future(), put("d"))
+                .unwrap();
+            fails(client.delete_range("b", "").await, ErrorKind::InvalidArgument, "needs an end");
+            assert_eq!(client.list().collect().await.unwrap(), ["b", "d"]);
+            for list in [client.list(), client.list().index("i")] {
+                assert_eq!(list.range("b", "d").collect().await.unwrap(), ["b"]);
+            }
+        }
     });
 }

@@ -5,7 +5,7 @@ use futures_util::future::{join_all, try_join_all};
 use oxeye::{Client, ErrorKind, MAX_KEY_BYTES, MAX_WRITE_BYTES, Put};
 use oxeye_testkit::internal::proto::messages::{PutRequest, ReadRequest, WriteRequest};
 use oxeye_testkit::internal::{CallsExt, RawClient};
-use oxeye_testkit::{Code, Method, run};
+use oxeye_testkit::{Code, Method, run, simulate};
 
 use crate::common::{ORDERS, append, fails, stage_in, value};
 use crate::support::Stage;
@@ -202,5 +202,44 @@ fn r20_the_largest_write_works_and_one_byte_more_is_named() {
         fails(client.put("/ab", largest.clone()).await, ErrorKind::TooLarge, "62914560");
         client.put("/a", largest).await.unwrap();
         assert_well_after_a_crash(&mut stage).await;
+    });
+}
+
+#[test]
+fn a_put_past_a_limit_of_our_server_fails_alone() {
+    run(async |network| {
+        let stage = Stage::start(&network, 1).await;
+        let client = stage.builder().max_batch_bytes(32 << 20).connect().await.unwrap();
+        let indexed = |key: &str, entries| {
+            (0..entries).fold(client.put(key, ""), |put, n: u32| put.index("i", n.to_string()))
+        };
+        // Each entry repeats the key, with three bytes for each of these.
+        let long = "%".repeat(MAX_KEY_BYTES);
+        let (before, many, wide, most, after) = tokio::join!(
+            client.put("/before", ""),
+            indexed("/many", 1100),
+            indexed(&long, 1000),
+            indexed("/most", 1024),
+            client.put("/after", ""),
+        );
+        fails(many, ErrorKind::TooLarge, "1100 index entries; the limit is 1024");
+        fails(wide, ErrorKind::TooLarge, "the limit is 62914560");
+        [before, most, after].into_iter().for_each(|put| drop(put.unwrap()));
+    });
+}
+
+#[test]
+fn the_index_entries_of_a_put_count_towards_the_size_of_its_batch() {
+    simulate(0, async |network| {
+        let stage = Stage::start(&network, 1).await;
+        let client = stage.client().await;
+        let writes = stage.proxy.calls(Method::WriteStream).record::<WriteRequest>();
+        let put = || {
+            (0..30).fold(client.put("%".repeat(1000), ""), |put, n| {
+                put.index("i", [b'A' + n].as_ref())
+            })
+        };
+        try_join_all((0..4).map(|_| put().into_future())).await.unwrap();
+        assert_eq!(writes.take().len(), 4);
     });
 }

@@ -1,0 +1,171 @@
+//! The stored keys of one shard that a plan covers, a message at a time.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use oxeye_proto::messages::{
+    GetRequest, GetResponse, KeyComparisonType, ListResponse, RangeRequest, RangeScanResponse,
+};
+use oxeye_proto::method::Method;
+use oxeye_proto::{frame, internal};
+use tokio::time::timeout;
+
+use super::plan::{Plan, Span};
+use super::{direct, resume};
+use crate::context::Context;
+use crate::reply::{is_found, unknown_status};
+use crate::routing::{ShardKey, retry};
+use crate::transport::{Call, decode};
+use crate::{Error, Result};
+
+/// How often a range may be cut in a row with no new key in between.
+const FRUITLESS_CUTS: usize = 5;
+
+pub(super) struct Reader {
+    pub(super) context: Arc<Context>,
+    pub(super) shard: ShardKey,
+    /// `List` or `RangeScan`.
+    method: Method,
+    internal_keys: bool,
+    plan: Plan,
+    /// The range that is being read, from where its latest call began.
+    span: Option<Span>,
+    /// The last key of that range so far.
+    last: Option<Bytes>,
+    call: Option<Call>,
+    /// Whether the latest call has brought a key that is new.
+    has_advanced: bool,
+    cuts: usize,
+}
+
+impl Reader {
+    pub(super) fn new(
+        context: Arc<Context>,
+        shard: ShardKey,
+        method: Method,
+        internal_keys: bool,
+        plan: Plan,
+    ) -> Self {
+        let (span, last, call) = (None, None, None);
+        Self {
+            context,
+            shard,
+            method,
+            internal_keys,
+            plan,
+            span,
+            last,
+            call,
+            has_advanced: false,
+            cuts: 0,
+        }
+    }
+
+    /// Gives `each` the rows of the next message. It returns false when there are no more.
+    pub(super) async fn read(&mut self, each: impl FnMut(Bytes, GetResponse)) -> Result<bool> {
+        let shard = self.shard.id;
+        loop {
+            if let Some(span) = self.span.clone() {
+                match self.message(span).await.map_err(|error| error.on_shard(shard))? {
+                    Some(message) => {
+                        self.take(message, each).map_err(|error| error.on_shard(shard))?;
+                        return Ok(true);
+                    }
+                    None => (self.span, self.call) = (None, None),
+                }
+            } else if let Some(span) = self.plan.next() {
+                (self.span, self.last) = (Some(span), None);
+            } else if let Some(frontier) = self.plan.frontier() {
+                self.plan_next_level(frontier).await?;
+            } else {
+                return Ok(false);
+            }
+        }
+    }
+
+    /// Fails if the rows that have ended could lack internal keys because those are hidden.
+    pub(super) async fn confirm_end(&mut self) -> Result<()> {
+        let has_shown =
+            self.has_advanced && self.last.as_deref().is_some_and(internal::is_internal);
+        if std::mem::take(&mut self.internal_keys) && !has_shown {
+            direct::require_internal_keys(&self.context, self.shard, self.method).await?;
+        }
+        Ok(())
+    }
+
+    async fn plan_next_level(&mut self, key: Bytes) -> Result<()> {
+        let comparison_type = KeyComparisonType::Ceiling.into();
+        let get = GetRequest { key, comparison_type, ..GetRequest::default() };
+        let mut next = direct::read(&self.context, self.shard, vec![get]).await?.swap_remove(0).key;
+        // A key that Oxia has garbled is not found again. Then no level is skipped on its word.
+        if let Some(key) = next.as_mut().filter(|key| self.plan.skips_levels_for(key))
+            && !direct::exists(&self.context, self.shard, key.clone()).await?
+        {
+            key.clear();
+        }
+        self.plan.extend(next.as_deref());
+        Ok(())
+    }
+
+    /// The range's next message. If its call is cut, a new one goes on from the last key.
+    async fn message(&mut self, mut span: Span) -> Result<Option<Bytes>> {
+        let (context, patience) = (&*self.context, self.context.config.request_timeout);
+        if let Some(call) = &mut self.call {
+            match timeout(patience, call.message())
+                .await
+                .map_err(|_| Error::timeout(patience, None))?
+            {
+                Err(error) if error.is_transient() && self.cuts < FRUITLESS_CUTS => self.cuts += 1,
+                result => return result,
+            }
+        }
+        if std::mem::take(&mut self.has_advanced)
+            && let Some(last) = &self.last
+        {
+            span.start = resume::place_of(context, self.shard, &span, last).await?;
+            self.span = Some(span.clone());
+        }
+        let request = frame::encode(&RangeRequest {
+            shard: Some(self.shard.id),
+            start_inclusive: span.start,
+            end_exclusive: span.end,
+            include_internal_keys: self.internal_keys,
+            ..RangeRequest::default()
+        });
+        let method = self.method;
+        let open = |address| {
+            let request = request.clone();
+            async move {
+                let mut call = context.pool.call(&address, method, request).await?;
+                Ok((call.message().await?, call))
+            }
+        };
+        let (message, call) = retry(context, self.shard, patience, open).await?;
+        self.call = Some(call);
+        Ok(message)
+    }
+
+    fn take(&mut self, message: Bytes, mut each: impl FnMut(Bytes, GetResponse)) -> Result<()> {
+        let mut take_one = |key: Bytes, response| {
+            if self.has_advanced
+                || !self.last.as_ref().is_some_and(|it| resume::is_repeat(&key, it))
+            {
+                (self.last, self.has_advanced, self.cuts) = (Some(key.clone()), true, 0);
+                each(key, response);
+            }
+        };
+        if self.method == Method::RangeScan {
+            for mut response in decode::<RangeScanResponse>(message)?.records {
+                if !is_found(response.status)? {
+                    return Err(unknown_status(response.status));
+                }
+                take_one(response.key.take().unwrap_or_default(), response);
+            }
+        } else {
+            for key in decode::<ListResponse>(message)?.keys {
+                take_one(key, GetResponse::default());
+            }
+        }
+        Ok(())
+    }
+}
