@@ -129,7 +129,6 @@ impl Router {
 
     /// The node that has taken `shard` over from `node`, if `node` answers as its leader all the
     /// same. The whole client follows that successor before this returns.
-    #[allow(dead_code)]
     pub(crate) async fn successor(
         &self,
         shard: ShardKey,

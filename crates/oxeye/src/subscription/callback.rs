@@ -1,4 +1,4 @@
-//! Consuming a subscription through a callback (S6).
+//! Consuming a subscription through a callback.
 
 use std::fmt;
 use std::marker::PhantomData;
@@ -130,7 +130,8 @@ where
     phases.retain(|phase| *phase.borrow() != Phase::Ended);
     phases.push(phase.clone());
     drop(phases);
-    let ended = Ended(sender.clone());
+    let tasks = context.callbacks.tasks.clone();
+    let ended = Ended { phase: sender.clone(), control: control.clone(), tasks };
     context.callbacks.tasks.spawn(CURRENT.scope(sender, async move {
         let _ended = ended;
         let deliver = async {
@@ -154,11 +155,17 @@ pub(crate) fn as_callback(work: impl FnOnce()) -> impl FnOnce() {
     move || CURRENT.sync_scope(phase, work)
 }
 
-struct Ended(watch::Sender<Phase>);
+/// Held by a callback's task, which the runtime may drop.
+struct Ended {
+    phase: watch::Sender<Phase>,
+    control: Arc<dyn Control>,
+    tasks: Tasks,
+}
 
 impl Drop for Ended {
     fn drop(&mut self) {
-        self.0.send_replace(Phase::Ended);
+        self.control.board().close(self.tasks.failure());
+        self.phase.send_replace(Phase::Ended);
     }
 }
 

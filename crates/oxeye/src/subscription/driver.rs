@@ -65,7 +65,7 @@ pub(super) trait Source: Send {
 
 pub(super) struct Opening {
     pub(super) request: Bytes,
-    /// Whether the server answers at once. Only then is the request timeout a fair test (S4).
+    /// Whether the server answers at once. Only then is the request timeout a fair test.
     pub(super) prompt: bool,
 }
 
@@ -77,7 +77,7 @@ pub(super) async fn drive<S: Source>(
     source: &mut S,
 ) -> Error {
     let mut renewal = Renewal::new(config.max_age, router.pool.randomness.fork());
-    let mut rejected_since = None;
+    let (mut rejected_since, mut answer_within) = (None, PATIENCE);
     loop {
         let address = match timeout(LEADERLESS_REPORT, route.locate()).await {
             Ok(Ok(address)) => address,
@@ -88,7 +88,8 @@ pub(super) async fn drive<S: Source>(
             }
         };
         let mut opened = None;
-        let call = one_call(router, config, &address, renewal.draw_age(), source, &mut opened);
+        let age = renewal.draw_age();
+        let call = one_call(router, config, &address, age, source, &mut opened, &mut answer_within);
         let ending = tokio::select! {
             biased;
             () = route.moved() => Ending::Moved,
@@ -121,6 +122,8 @@ pub(super) async fn drive<S: Source>(
     }
 }
 
+/// `answer_within` is how long a prompt opening may go unanswered. It starts short, so that a muted
+/// call is soon replaced, and doubles up to the request timeout for a server that is only slow.
 async fn one_call<S: Source>(
     router: &Arc<Router>,
     config: &Config,
@@ -128,6 +131,7 @@ async fn one_call<S: Source>(
     age: Option<Duration>,
     source: &mut S,
     opened: &mut Option<Instant>,
+    answer_within: &mut Duration,
 ) -> Ending {
     let patience = config.request_timeout;
     let open = async {
@@ -141,7 +145,6 @@ async fn one_call<S: Source>(
         call.send(opening.request, true);
         Ok((call, opening.prompt))
     };
-    let give_up = Instant::now() + patience;
     let (mut call, prompt) = match timeout(patience, open).await {
         Ok(Ok(open)) => open,
         Ok(Err(error)) => return Ending::Failed(error),
@@ -159,15 +162,21 @@ async fn one_call<S: Source>(
             source.report(Signal::Overdue);
             next_message(&mut call).await
         };
+        let wait = patience.min(*answer_within);
         first = tokio::select! {
             biased;
             message = answer => match message {
                 Ok(message) => Some(message),
                 Err(error) => return error.into(),
             },
-            () = sleep_until(give_up) => return Error::timeout(patience, None).into(),
+            () = sleep_until(start + wait) => {
+                *answer_within = wait * 2;
+                return Error::timeout(wait, None).into();
+            }
             () = &mut expiry => return Error::timeout(age.unwrap_or_default(), None).into(),
         };
+        // A server that needed long will need long again.
+        *answer_within = PATIENCE.max(start.elapsed() * 2);
     }
     tokio::select! {
         biased;
@@ -179,6 +188,22 @@ async fn one_call<S: Source>(
 /// A subscription's call has no proper end: a server that shuts down ends it with status OK.
 pub(super) async fn next_message(call: &mut Call) -> Result<Bytes> {
     call.message().await?.ok_or_else(|| Error::unavailable("the server ended the call"))
+}
+
+/// The next message of a check's call. It may take any time while its bytes keep coming.
+pub(super) async fn message_unless_stalled(call: &mut Call) -> Result<Option<Bytes>> {
+    loop {
+        let before = call.progress();
+        match timeout(PATIENCE, call.message()).await {
+            Ok(message) => return message,
+            Err(_) if call.progress() > before => {}
+            Err(_) => return Err(unanswered()),
+        }
+    }
+}
+
+pub(super) fn unanswered() -> Error {
+    Error::unavailable(format_args!("no answer to a check of the shard within {PATIENCE:?}"))
 }
 
 /// Whether a user's subscription ends with `error`. A rejection ends one that has been live only

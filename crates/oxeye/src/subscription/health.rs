@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use tokio::sync::watch;
 
 use crate::metrics::{HealthMeter, Metrics};
-use crate::{Error, Result};
+use crate::{Error, GapReason, Result};
 
 /// Failures that go on for this long, with no confirmation in between, make a shard unhealthy.
 const TOLERANCE: Duration = Duration::from_secs(1);
@@ -47,11 +47,11 @@ pub struct Health {
     pub renewals: u64,
     /// How many calls and checks have failed.
     pub failures: u64,
-    /// How often notifications went on at the next offset although all earlier batches had been
-    /// trimmed, so that a wiped server could not have been told from the old one.
+    /// How many gaps were raised because nothing was left to prove the history whole: those with
+    /// the reason [`Trimmed`](GapReason::Trimmed) or [`Unproved`](GapReason::Unproved).
     pub assumptions: u64,
-    /// Set if the server does not answer the reads that check a call. Silence is then found only at
-    /// the maximum age, and lost history cannot be reported.
+    /// Set while the server refuses or hides its internal keys. Silence and loss are then found
+    /// through further notification calls, which can prove less, so gaps are more frequent.
     pub unchecked: bool,
 }
 
@@ -63,7 +63,7 @@ pub(super) enum Signal {
     },
     /// Events or a gap up to this offset are about to be handed over.
     Reached(i64),
-    Assumed,
+    Gap(GapReason),
     Renewed,
     Trouble(Error),
     /// A call that should be answered at once is still waiting.
@@ -83,7 +83,8 @@ impl Health {
                 self.offset = offset.or(self.offset);
             }
             Signal::Reached(offset) => self.offset = Some(*offset),
-            Signal::Assumed => self.assumptions += 1,
+            Signal::Gap(GapReason::Trimmed | GapReason::Unproved) => self.assumptions += 1,
+            Signal::Gap(_) => {}
             Signal::Renewed => self.renewals += 1,
             Signal::Trouble(error) => {
                 let lasting = now - *self.troubled_since.get_or_insert(now) >= TOLERANCE;
@@ -199,17 +200,32 @@ impl Board {
     }
 
     pub(super) fn report(&self, shard: i64, signal: &Signal, now: tokio::time::Instant) {
-        self.0.send_if_modified(|status| {
-            let health = status.shards.get_mut(&shard);
-            let changed = health.is_some_and(|health| health.apply(signal, now));
-            self.show(status, shard);
-            changed
-        });
+        if self.record(shard, signal, now) {
+            self.announce();
+        }
     }
 
-    /// Shows the shards `new` in the place of `old`.
+    /// Like [`report`](Self::report), but only says whether watchers are to be woken.
+    #[must_use]
+    pub(super) fn record(&self, shard: i64, signal: &Signal, now: tokio::time::Instant) -> bool {
+        let mut changed = false;
+        self.0.send_if_modified(|status| {
+            let health = status.shards.get_mut(&shard);
+            changed = health.is_some_and(|health| health.apply(signal, now));
+            self.show(status, shard);
+            false
+        });
+        changed
+    }
+
+    pub(super) fn announce(&self) {
+        self.0.send_modify(|_| {});
+    }
+
+    /// Shows the shards `new` in the place of `old`. Watchers learn of it by the next
+    /// [`announce`](Self::announce).
     pub(super) fn replace(&self, old: Option<i64>, new: impl Iterator<Item = i64>) {
-        self.0.send_modify(|status| {
+        self.0.send_if_modified(|status| {
             if let Some(old) = old {
                 status.shards.remove(&old);
                 self.show(status, old);
@@ -218,6 +234,7 @@ impl Board {
                 status.shards.entry(shard).or_default();
                 self.show(status, shard);
             }
+            false
         });
     }
 

@@ -10,10 +10,12 @@ use crate::config::LIVENESS_INTERVAL;
 /// How long the event of this client's own write may take before a check.
 const OWN_WRITE: Duration = Duration::from_millis(500);
 /// How long a call that is behind has to catch up. It doubles while renewals do not help, so that a
-/// slow link gets a large batch through.
+/// path with a long delay gets a batch through.
 const GRACE: (Duration, Duration) = (Duration::from_millis(500), Duration::from_secs(16));
 /// After a failure a new call is not checked at once, so that a refusal can arrive first.
 const SETTLE: Duration = Duration::from_millis(250);
+/// How long a message that has begun to arrive may stall.
+const STALL: Duration = Duration::from_secs(3);
 const RETRY: Duration = Duration::from_secs(1);
 /// How long the answer to a check may take.
 pub(super) const PATIENCE: Duration = Duration::from_secs(5);
@@ -65,11 +67,6 @@ impl Liveness {
         self.next
     }
 
-    /// How long a confirmation stays recent.
-    pub(super) fn horizon(&self) -> Duration {
-        self.beat.map_or(LIVENESS_INTERVAL, |beat| beat.interval)
-    }
-
     /// Every call is checked once as it opens, even with periodic checks off.
     pub(super) fn opened(&mut self, now: Instant, after_failure: bool) {
         self.next = Some((if after_failure { now + SETTLE } else { now }, Due::Check));
@@ -107,13 +104,19 @@ impl Liveness {
         self.grace = (self.grace * 2).min(GRACE.1);
     }
 
-    pub(super) fn check_failed(&mut self, now: Instant) {
-        self.next = Some((now + RETRY.min(self.horizon()), Due::Check));
+    /// Part of a message has come.
+    pub(super) fn arriving(&mut self, now: Instant) {
+        self.next = Some((now + STALL.max(self.grace), Due::Silent));
     }
 
-    /// No further check on this call.
-    pub(super) fn give_up(&mut self) {
-        self.next = None;
+    pub(super) fn check_failed(&mut self, now: Instant) {
+        let wait = self.beat.map_or(RETRY, |beat| beat.interval.min(RETRY));
+        self.next = Some((now + wait, Due::Check));
+    }
+
+    /// Plans a check even with periodic ones off.
+    pub(super) fn check_at_least_once(&mut self, now: Instant) {
+        self.next.get_or_insert((now + LIVENESS_INTERVAL, Due::Check));
     }
 
     fn schedule(&mut self, now: Instant) {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use crate::Error;
 use crate::backoff::{Backoff, draw};
 
-const BACKOFF: (Duration, Duration) = (Duration::from_millis(100), Duration::from_secs(60));
+const BACKOFF: (Duration, Duration) = (Duration::from_millis(100), Duration::from_secs(5));
 /// A call that lasted this long was accepted, with or without a message. Proxies cut idle calls
 /// with errors, and that must not make the waits grow.
 pub(super) const ACCEPTED_AFTER: Duration = Duration::from_secs(1);

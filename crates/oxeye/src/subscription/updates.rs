@@ -11,7 +11,7 @@ use futures_core::Stream;
 use super::Listener;
 use super::callback::{Control, Deliver, listen};
 use super::health::Board;
-use crate::sync::{BoxFuture, Task, lock};
+use crate::sync::{BoxFuture, Task, Tasks, lock};
 use crate::{Client, Error, Result};
 
 /// A stream of [`SequenceUpdates`](crate::SequenceUpdates), [`ShardUpdates`](crate::ShardUpdates)
@@ -29,6 +29,7 @@ pub struct Updates<T> {
 struct Handle<T> {
     outbox: Outbox<T>,
     task: Task,
+    tasks: Tasks,
 }
 
 /// The producer's end.
@@ -70,12 +71,12 @@ impl<T> Clone for Outbox<T> {
     }
 }
 
-/// Ends the stream when the producer's task is dropped.
-struct EndOnDrop<T>(Outbox<T>);
+/// Ends the stream when the producer's task is dropped, with an error if that task has died.
+struct EndOnDrop<T>(Outbox<T>, Tasks);
 
 impl<T> Drop for EndOnDrop<T> {
     fn drop(&mut self) {
-        self.0.end(None);
+        self.0.end(self.1.failure());
     }
 }
 
@@ -87,12 +88,13 @@ impl<T: Send + 'static> Updates<T> {
     {
         let mail = Mail { items: VecDeque::new(), ended: None, waker: None };
         let outbox = Outbox { mail: Arc::new(Mutex::new(mail)), board: Board::default() };
-        let (end, produce) = (EndOnDrop(outbox.clone()), produce(outbox.clone()));
-        let task = client.context().tasks.spawn_abortable(async move {
+        let tasks = client.context().tasks.clone();
+        let (end, produce) = (EndOnDrop(outbox.clone(), tasks.clone()), produce(outbox.clone()));
+        let task = tasks.spawn_abortable(async move {
             let end = end;
             end.0.end(Some(produce.await));
         });
-        Self { handle: Arc::new(Handle { outbox, task }), client }
+        Self { handle: Arc::new(Handle { outbox, task, tasks }), client }
     }
 
     /// The next item, or `None` once the subscription is closed. Cancelling it loses no item.
@@ -126,7 +128,7 @@ impl<T: Send + 'static> Control for Handle<T> {
 
     fn stop(&self) -> BoxFuture<()> {
         self.task.stop.cancel();
-        self.outbox.end(None);
+        self.outbox.end(self.tasks.failure().filter(|_| self.tasks.has_failed()));
         Box::pin(self.task.ended.clone().cancelled_owned())
     }
 }
@@ -143,7 +145,7 @@ impl<T: Send + 'static> Deliver for Updates<T> {
     }
 
     fn poll_item(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<T>>> {
-        if self.handle.task.stop.is_cancelled() {
+        if self.handle.task.stop.is_cancelled() && !self.handle.tasks.has_failed() {
             return Poll::Ready(None);
         }
         let mut mail = lock(&self.handle.outbox.mail);

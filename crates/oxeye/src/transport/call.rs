@@ -98,14 +98,12 @@ impl Call {
     }
 
     /// When the call's connection was established.
-    #[allow(dead_code)]
     pub(crate) fn connected_at(&self) -> Instant {
         self.slot.established()
     }
 
     /// How many bytes of the response have come, whole messages or not. It rises only while
     /// [`message`](Self::message) is polled.
-    #[allow(dead_code)]
     pub(crate) fn progress(&self) -> u64 {
         self.received.as_ref().map_or(0, |received| received.load(Relaxed))
     }

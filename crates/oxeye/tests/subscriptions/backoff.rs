@@ -74,16 +74,16 @@ fn a_callback_that_blocks_does_not_hold_up_renewals() {
 }
 
 #[test]
-fn waits_double_with_jitter_up_to_a_minute_and_warnings_thin_out() {
+fn waits_double_with_jitter_up_to_five_seconds_and_warnings_thin_out() {
     each_kind(async |network, case| {
         let scene = Scene::start(&network, case, unwatched).await;
         let (logs, calls) = (Logs::capture(), scene.new_calls());
         shut_out(&scene.stage.proxy, case.method()).wait_for(20 * case.width()).await;
         let pauses = pauses(&calls);
-        assert!(pauses[..8].is_sorted() && pauses[0] < millis(310), "{pauses:?}");
+        assert!(pauses[..5].is_sorted() && pauses[0] < millis(310), "{pauses:?}");
         let longest = &pauses[10..];
         assert!(
-            longest.iter().all(|wait| (seconds(40)..=seconds(60)).contains(wait)),
+            longest.iter().all(|wait| (seconds(3)..=millis(5005)).contains(wait)),
             "{pauses:?}"
         );
         assert_ne!(longest[0], longest[1]);

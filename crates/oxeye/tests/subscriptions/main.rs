@@ -21,6 +21,8 @@ mod gaps;
 mod health;
 mod memory;
 mod moves;
+mod proofs;
+mod ranges;
 mod real_cluster;
 mod renewal;
 mod sequences;

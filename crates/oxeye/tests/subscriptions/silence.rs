@@ -1,6 +1,8 @@
 //! Silence is found in seconds, at a small cost (B1).
 
-use oxeye_testkit::{Method, run, simulate};
+use oxeye_testkit::internal::RawClient;
+use oxeye_testkit::internal::proto::messages::{PutRequest, WriteRequest};
+use oxeye_testkit::{Cut, Method, run, simulate};
 use tokio::time::sleep;
 
 use crate::load::Load;
@@ -173,5 +175,36 @@ fn a_slow_call_is_given_time_to_deliver() {
         let mut events = client.notifications().await.unwrap();
         stage.proxy.calls(Method::GetNotifications).delay(seconds(3));
         within(seconds(15), "over a slow path", round_trip(&client, &mut events, "/a")).await;
+    });
+}
+
+#[test]
+fn a_large_batch_on_a_slow_link_is_not_taken_for_silence() {
+    simulate(0, async |network| {
+        let stage = Stage::start(&network, 1).await;
+        let (writer, mut events) =
+            (stage.direct().await, stage.client().await.notifications().await.unwrap());
+        stage.proxy.limit_bandwidth(10_000);
+        let put = |n| PutRequest { key: format!("/{n:01000}").into(), ..Default::default() };
+        let puts = (0..500).map(put).collect();
+        let raw = RawClient::connect(&network, stage.server.address()).await.unwrap();
+        raw.write(&WriteRequest { shard: Some(0), puts, ..Default::default() }).await.unwrap();
+        let batch = within(seconds(60), "500 kB", events.next_batch()).await;
+        assert_eq!(batch.unwrap().unwrap().len(), 500);
+
+        // The next call's first batch is compared with that one, which so travels once more.
+        stage.proxy.open_calls(Method::GetNotifications).cut(Cut::Reset);
+        within(seconds(60), "after it", round_trip(&writer, &mut events, "/next")).await;
+    });
+}
+
+#[test]
+fn a_muted_opening_is_replaced_within_ten_seconds() {
+    simulate(0, async |network| {
+        let stage = Stage::start(&network, 1).await;
+        let client = stage.client().await;
+        stage.proxy.new_calls(Method::GetNotifications).times(1).mute();
+        let mut events = within(seconds(10), "opened", client.notifications()).await.unwrap();
+        round_trip(&client, &mut events, "/a").await;
     });
 }

@@ -67,6 +67,19 @@ pub(crate) async fn expect_nothing(events: &mut Notifications, wait: Duration) {
     assert!(event.is_err(), "unexpected: {event:?}");
 }
 
+/// The keys, and the reasons of the gaps, that come before there is a quiet minute.
+pub(crate) async fn told(events: &mut Notifications) -> Vec<String> {
+    let mut told = Vec::new();
+    while let Ok(event) = timeout(seconds(60), events.try_next()).await {
+        told.push(match event.unwrap().unwrap() {
+            Event::Gap { reason, .. } => reason.to_string(),
+            event => event.key().unwrap().to_string(),
+        });
+        assert!(told.len() < 1000, "{told:?}");
+    }
+    told
+}
+
 /// Writes `key`, whose event must be the next.
 pub(crate) async fn round_trip(writer: &Client, events: &mut Notifications, key: &str) {
     writer.put(key, "").await.unwrap();

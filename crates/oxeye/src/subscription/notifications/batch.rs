@@ -9,22 +9,27 @@ use crate::{Error, Key, Result};
 
 /// What a batch weighs besides its events.
 const OVERHEAD: usize = 256;
+/// No shard's counter gets this far, so higher version ids were chosen by their writers.
+const CHOSEN_IDS: i64 = 1 << 52;
 
 #[derive(Debug, Default)]
 pub(super) struct Batch {
     /// The events about one record, by the bytes of their keys.
     pub(super) records: Vec<Event>,
-    /// Range deletes, which the server applies last but sorts among the others (B7), and gaps.
+    /// What applies after them: range deletes, the puts that have outlived those, and gaps.
     pub(super) rest: Vec<Event>,
     /// About how much memory it holds.
     pub(super) weight: usize,
+    /// The lowest and the highest version id from the shard's counter.
+    pub(super) first_version_id: Option<i64>,
     pub(super) last_version_id: Option<i64>,
+    pub(super) chosen_version_id: Option<i64>,
 }
 
 /// An encoded `NotificationBatch` whose header has been read.
 pub(super) struct Arrival<'a> {
     pub(super) stamp: Stamp,
-    pub(super) entries: usize,
+    entries: usize,
     message: &'a [u8],
     /// The shard that was asked. The batches that a split's child inherits bear the parent's id.
     shard: i64,
@@ -33,6 +38,10 @@ pub(super) struct Arrival<'a> {
 impl Batch {
     pub(super) fn gap(shard: i64, reason: GapReason) -> Self {
         Self { rest: vec![Event::Gap { shard, reason }], weight: OVERHEAD, ..Self::default() }
+    }
+
+    pub(super) fn is_gap(&self) -> bool {
+        self.records.is_empty() && matches!(self.rest[..], [Event::Gap { .. }])
     }
 
     /// Adds an encoded `NotificationEntry`.
@@ -56,7 +65,14 @@ impl Batch {
             _ => Ok(()),
         })?;
         self.weight += size_of::<Event>() + key.len() + end.len();
-        self.last_version_id = self.last_version_id.max(version);
+        match version {
+            Some(CHOSEN_IDS..) => self.chosen_version_id = version,
+            Some(id) => {
+                self.first_version_id = Some(self.first_version_id.map_or(id, |it| it.min(id)));
+                self.last_version_id = self.last_version_id.max(version);
+            }
+            None => {}
+        }
         let (key, version_id) = (Key::from(key), version.unwrap_or(-1));
         let Self { records, rest, .. } = self;
         match NotificationType::try_from(kind) {
@@ -96,6 +112,11 @@ impl<'a> Arrival<'a> {
             message,
             shard,
         })
+    }
+
+    /// Whether it only answers a call, and stands for no entry of the log.
+    pub(super) fn is_confirmation(&self) -> bool {
+        self.stamp.timestamp == 0 && self.entries == 0
     }
 
     pub(super) fn events(&self) -> Result<Batch> {

@@ -118,13 +118,14 @@ fn checksum(text: &str) -> String {
 }
 
 /// `oxeye-cursor VERSION NAMESPACE SHARD… #CHECKSUM`, where a shard is
-/// `id:min-hash:max-hash:offset:mark:timestamp:lineage:reign`.
+/// `id:min-hash:max-hash:offset:mark:timestamp:lineage:reign`. A sealed timestamp starts with `+`.
 impl fmt::Display for Cursor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut text = format!("{MAGIC} {VERSION} {}", self.namespace);
         for (ShardKey { id, hashes }, position) in &self.shards {
-            let Position { offset, mark, timestamp, lineage, reign } = position;
-            let timestamp = timestamp.map(|timestamp| timestamp.to_string()).unwrap_or_default();
+            let Position { offset, mark, timestamp, sealed, lineage, reign } = position;
+            let seal = if *sealed && *timestamp != Some(0) { "+" } else { "" };
+            let timestamp = timestamp.map(|time| format!("{seal}{time}")).unwrap_or_default();
             let lineage = LINEAGES[*lineage as usize].0;
             write!(
                 text,
@@ -178,6 +179,7 @@ fn parse_shard(text: &str) -> Option<(ShardKey, Position)> {
             .map(str::parse)
             .transpose()
             .ok()?,
+        sealed: timestamp.starts_with('+') || timestamp == "0",
         lineage: LINEAGES.iter().find(|(name, _)| *name == lineage)?.1,
         reign: reign.parse().ok()?,
     };
@@ -198,11 +200,25 @@ mod tests {
         ShardKey { id, hashes: HashRange { min, max } }
     }
 
+    fn after(offset: i64) -> Position {
+        let lineage = Lineage::Plain;
+        Position { offset, mark: offset, timestamp: None, sealed: false, lineage, reign: 0 }
+    }
+
+    #[test]
+    fn the_seal_of_a_timestamp_is_saved() {
+        for sealed in [false, true] {
+            let mut cursor = Cursor::new("default");
+            let position = Position { timestamp: Some(5), sealed, ..after(3) };
+            cursor.add(key(0, 0, 9), position, HashRange::ALL);
+            assert_eq!(cursor.to_string().parse::<Cursor>().unwrap(), cursor);
+        }
+    }
+
     #[test]
     fn format_1_opens_however_it_was_saved() {
         let cursor: Cursor = FORMAT_1.parse().unwrap();
-        let rewound =
-            Position { offset: 7, mark: 12, timestamp: None, lineage: Lineage::Rewound, reign: 31 };
+        let rewound = Position { mark: 12, lineage: Lineage::Rewound, reign: 31, ..after(7) };
         assert_eq!(cursor.start(key(4, 10, u32::MAX)), Start::At(rewound));
         assert_eq!(cursor.offsets().collect::<Vec<_>>(), [(0, -1), (4, 7)]);
         assert_eq!(cursor.to_string(), FORMAT_1);
@@ -231,12 +247,12 @@ mod tests {
     fn a_parent_stays_until_both_children_have_had_their_gap() {
         let (parent, left, right) = (key(0, 0, 9), key(1, 0, 4), key(2, 5, 9));
         let mut cursor = Cursor::new("default");
-        cursor.add(parent, Position::unverified(20), HashRange::ALL);
-        cursor.add(left, Position::unverified(30), HashRange::ALL);
-        assert_eq!(cursor.start(left), Start::At(Position::unverified(30)));
+        cursor.add(parent, after(20), HashRange::ALL);
+        cursor.add(left, after(30), HashRange::ALL);
+        assert_eq!(cursor.start(left), Start::At(after(30)));
         assert_eq!(cursor.start(right), Start::Inherited(Some(20)));
         assert_eq!(cursor.start(key(3, 10, 19)), Start::Inherited(None));
-        cursor.add(right, Position::unverified(40), HashRange::ALL);
+        cursor.add(right, after(40), HashRange::ALL);
         assert_eq!(cursor.offsets().collect::<Vec<_>>(), [(1, 30), (2, 40)]);
     }
 }

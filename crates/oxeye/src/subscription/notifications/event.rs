@@ -48,14 +48,15 @@ pub enum Event {
     },
     /// A shard's records in a range were deleted, if it had any. They get no events of their own.
     ///
-    /// Of several ranges with one start in one batch, Oxia reports only the last, and none of a put
-    /// to that key. This client sends no such batches, but others may: a copy that must be exact
-    /// reads the shard again from `start` on.
+    /// A put of the same batch comes before it if the range erased the record, and after it if not.
+    ///
+    /// Of several entries with one key in a batch, Oxia keeps only the last, and a range counts
+    /// under its start. So it can drop a range without a trace. This client sends no such batches.
     #[non_exhaustive]
     RangeDeleted {
         /// The first key of the range.
         start: Key,
-        /// The key just past the range.
+        /// The key just past the range. If it is empty, the range has no end.
         end: Key,
         /// The shard on which it was applied.
         shard: i64,
@@ -95,6 +96,15 @@ impl Event {
         }
     }
 
+    pub(super) fn version_id(&self) -> Option<i64> {
+        match *self {
+            Self::Created { version_id, .. } | Self::Modified { version_id, .. } => {
+                Some(version_id)
+            }
+            _ => None,
+        }
+    }
+
     /// The offset in the shard's log, for any event but a gap.
     pub fn offset(&self) -> Option<i64> {
         match *self {
@@ -120,6 +130,8 @@ pub enum GapReason {
     Split,
     /// The server sent a kind of event that this version does not know.
     UnknownEvent,
+    /// The server refuses or hides the reads that would show that nothing was missed.
+    Unproved,
 }
 
 impl fmt::Display for GapReason {
@@ -129,6 +141,7 @@ impl fmt::Display for GapReason {
             Self::Rewound => "rewound",
             Self::Split => "split",
             Self::UnknownEvent => "unknown_event",
+            Self::Unproved => "unproved",
         })
     }
 }

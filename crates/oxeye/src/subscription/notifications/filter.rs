@@ -34,9 +34,9 @@ impl Filter {
         let records = records
             .iter()
             .filter(move |event| !ranged || event.key().is_some_and(|key| self.in_range(key)));
-        records.chain(batch.rest.iter().filter(|event| match event {
+        records.chain(batch.rest.iter().filter(move |event| match event {
             Event::RangeDeleted { start, .. } => self.reaches_past(start),
-            _ => true,
+            _ => event.key().is_none_or(|key| has_prefix(event) && self.in_range(key)),
         }))
     }
 

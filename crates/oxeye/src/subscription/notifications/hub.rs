@@ -1,6 +1,7 @@
-//! A client's feeds and their subscribers (B4).
+//! A client's feeds and their subscribers.
 //!
 //! One lock guards all of it, so a subscriber joins or leaves a feed exactly between two batches.
+//! Each method declares its `Wakeups` before it takes the lock, so that they are dropped after it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
@@ -10,7 +11,7 @@ use tokio::time::Instant;
 use super::continuity::Position;
 use super::cursor::Start;
 use super::feed;
-use super::mailbox::{Fill, Letter, Mailbox};
+use super::mailbox::{Fill, Letter, Mailbox, Wakeups};
 use crate::Error;
 use crate::context::Context;
 use crate::routing::ShardKey;
@@ -66,7 +67,8 @@ impl Hub {
         state.serial += 1;
         let id = state.serial;
         if state.closed {
-            mailbox.end(None);
+            drop(state);
+            mailbox.close();
             return id;
         }
         mailbox.board.replace(None, starts.iter().map(|(shard, _)| shard.id));
@@ -104,12 +106,13 @@ impl Hub {
     pub(crate) fn close(&self) {
         let closed = State { closed: true, ..State::default() };
         let subscribers = std::mem::replace(&mut *lock(&self.0), closed).subscribers;
-        subscribers.values().for_each(|subscriber| subscriber.mailbox.end(None));
+        subscribers.values().for_each(|subscriber| subscriber.mailbox.close());
     }
 
     /// Hands `letter` to a feed's members, and returns how the fullest mailbox stands. The feed is
     /// stopped if it has none left afterwards.
     pub(super) fn publish(&self, id: FeedId, letter: &Letter, confirms: bool) -> Fill {
+        let wakeups = &mut Wakeups::default();
         let mut state = lock(&self.0);
         let State { feeds, subscribers, .. } = &mut *state;
         let Some(feed) = feeds.get_mut(&id) else { return Fill::Full };
@@ -125,12 +128,12 @@ impl Hub {
             (Signal::Confirmed { offset: Some(letter.position.offset) }, Instant::now());
         let mut fullest = Fill::Low;
         feed.members.retain(|_, mailbox| {
-            let fill = mailbox.deliver(letter, now);
+            let fill = mailbox.deliver(letter, now, wakeups);
             if confirms || fill == Fill::Full {
-                mailbox.board.report(id.shard.id, &confirmed, now);
+                mailbox.report(id.shard.id, &confirmed, now, wakeups);
             }
             if fill == Fill::Full {
-                mailbox.board.report(id.shard.id, &Signal::Paused, now);
+                mailbox.report(id.shard.id, &Signal::Paused, now, wakeups);
             }
             fullest = fullest.max(fill);
             fill != Fill::Full
@@ -138,18 +141,19 @@ impl Hub {
         if feed.members.is_empty() {
             state.stop_feed(id);
         } else {
-            state.merge(id);
+            state.merge(id, wakeups);
         }
         fullest
     }
 
     pub(super) fn report(&self, id: FeedId, signal: &Signal) {
+        let wakeups = &mut Wakeups::default();
         if let Some(feed) = lock(&self.0).feeds.get_mut(&id) {
             feed.live &= !matches!(signal, Signal::Trouble(_));
             let now = Instant::now();
             feed.members
                 .values()
-                .for_each(|mailbox| mailbox.board.report(id.shard.id, signal, now));
+                .for_each(|mailbox| mailbox.report(id.shard.id, signal, now, wakeups));
         }
     }
 
@@ -161,6 +165,7 @@ impl Hub {
         successors: &[ShardKey],
         start: Start,
     ) {
+        let mut wakeups = Wakeups::default();
         let mut state = lock(&self.0);
         let Some(Feed { members, .. }) = state.feeds.remove(&id) else { return };
         let mut heirs: BTreeMap<(ShardKey, bool), BTreeMap<_, _>> = BTreeMap::new();
@@ -198,6 +203,7 @@ impl Hub {
                 }
             }
             mailbox.board.replace(Some(id.shard.id), shards.iter().map(|shard| shard.id));
+            wakeups.boards.push(mailbox.board.clone());
         }
         for ((shard, is_known), members) in heirs {
             let inherited = match start {
@@ -215,10 +221,10 @@ impl Hub {
     /// Ends the subscriptions of a feed's members, on all their shards.
     pub(super) fn fail(&self, id: FeedId, error: &Error) {
         let mut state = lock(&self.0);
-        for (member, mailbox) in state.feeds.remove(&id).into_iter().flat_map(|feed| feed.members) {
-            state.remove(member);
-            mailbox.end(Some(error.clone()));
-        }
+        let members = state.feeds.remove(&id).map(|feed| feed.members).unwrap_or_default();
+        members.keys().for_each(|&member| drop(state.remove(member)));
+        drop(state);
+        members.values().for_each(|mailbox| mailbox.end(Some(error.clone())));
     }
 }
 
@@ -251,7 +257,7 @@ impl State {
 
     /// Joins the feed `id` with one that stands at the same position. The one that is warier of
     /// the shard's offsets goes on, or else the older one.
-    fn merge(&mut self, id: FeedId) {
+    fn merge(&mut self, id: FeedId, wakeups: &mut Wakeups) {
         let same_shard =
             self.feeds.range(FeedId { serial: 0, ..id }..=FeedId { serial: u64::MAX, ..id });
         let Some((own, position)) =
@@ -274,7 +280,7 @@ impl State {
         let members = self.stop_feed(guest).map(|feed| feed.members).unwrap_or_default();
         let (confirmed, now) =
             (Signal::Confirmed { offset: Some(position.offset) }, Instant::now());
-        members.values().for_each(|mailbox| mailbox.board.report(id.shard.id, &confirmed, now));
+        members.values().for_each(|mailbox| mailbox.report(id.shard.id, &confirmed, now, wakeups));
         self.feeds.get_mut(&host).expect("it was just found").members.extend(members);
     }
 }

@@ -14,7 +14,7 @@ use super::continuity::Position;
 use super::filter::Filter;
 use crate::routing::ShardKey;
 use crate::subscription::health::{Board, Signal};
-use crate::sync::lock;
+use crate::sync::{Tasks, lock};
 use crate::{Error, Result};
 
 pub(super) struct Mailbox {
@@ -23,7 +23,8 @@ pub(super) struct Mailbox {
     pub(super) filter: Filter,
     pub(super) board: Board,
     capacity: usize,
-    /// Set by closing, after which not even waiting batches are delivered (S5).
+    tasks: Tasks,
+    /// Set by closing, after which not even waiting batches are delivered.
     closed: AtomicBool,
     state: Mutex<State>,
 }
@@ -61,8 +62,29 @@ pub(super) enum Fill {
     Full,
 }
 
+/// The consumers and watchers to be woken when this is dropped. A waker is foreign code, which may
+/// use the client, so none runs under a lock.
+#[derive(Default)]
+pub(super) struct Wakeups {
+    consumers: Vec<Waker>,
+    pub(super) boards: Vec<Board>,
+}
+
+impl Drop for Wakeups {
+    fn drop(&mut self) {
+        self.boards.iter().for_each(Board::announce);
+        self.consumers.drain(..).for_each(Waker::wake);
+    }
+}
+
 impl Mailbox {
-    pub(super) fn new(hashes: HashRange, filter: Filter, cursor: Cursor, capacity: usize) -> Self {
+    pub(super) fn new(
+        hashes: HashRange,
+        filter: Filter,
+        cursor: Cursor,
+        capacity: usize,
+        tasks: Tasks,
+    ) -> Self {
         let state = Mutex::new(State {
             letters: VecDeque::new(),
             weight: 0,
@@ -77,6 +99,7 @@ impl Mailbox {
             filter,
             board: Board::default(),
             capacity,
+            tasks,
             closed: AtomicBool::new(false),
             state,
         }
@@ -86,11 +109,17 @@ impl Mailbox {
         lock(&self.state).cursor.clone()
     }
 
+    pub(super) fn report(&self, shard: i64, signal: &Signal, now: Instant, wakeups: &mut Wakeups) {
+        if self.board.record(shard, signal, now) {
+            wakeups.boards.push(self.board.clone());
+        }
+    }
+
     /// Leaves a letter, or only moves the position if nothing in it is wanted.
-    pub(super) fn deliver(&self, letter: &Letter, now: Instant) -> Fill {
+    pub(super) fn deliver(&self, letter: &Letter, now: Instant, wakeups: &mut Wakeups) -> Fill {
         let wanted = self.filter.select(&letter.batch).next().is_some();
         if wanted {
-            self.board.report(letter.shard.id, &Signal::Reached(letter.position.offset), now);
+            self.report(letter.shard.id, &Signal::Reached(letter.position.offset), now, wakeups);
         }
         let mut state = lock(&self.state);
         if !wanted {
@@ -105,6 +134,8 @@ impl Mailbox {
         state.weight += letter.batch.weight;
         state.letters.push_back(letter.clone());
         let fill = match state.weight {
+            // A new feed knows less than this one, and might raise the gap again, for ever.
+            _ if unfinished == 0 && letter.batch.is_gap() => Fill::High,
             weight if weight >= self.capacity => Fill::Full,
             weight if weight > self.capacity / 4 => Fill::High,
             _ => Fill::Low,
@@ -112,7 +143,7 @@ impl Mailbox {
         if fill == Fill::Full {
             state.paused.push((letter.shard, letter.position));
         }
-        wake(state);
+        wakeups.consumers.extend(state.waker.take());
         fill
     }
 
@@ -155,6 +186,11 @@ impl Mailbox {
         self.closed.load(Relaxed)
     }
 
+    /// Ends the subscription, with an error if the client's tasks have died.
+    pub(super) fn close(&self) {
+        self.end(self.tasks.failure().filter(|_| self.tasks.has_failed()));
+    }
+
     /// Ends the subscription. A failure is told after the letters that came before it.
     pub(super) fn end(&self, failure: Option<Error>) {
         self.board.close(failure.clone());
@@ -165,7 +201,9 @@ impl Mailbox {
             self.closed.store(true, Relaxed);
             state.letters = VecDeque::new();
         }
-        wake(state);
+        let waker = state.waker.take();
+        drop(state);
+        waker.into_iter().for_each(Waker::wake);
     }
 }
 
@@ -177,10 +215,4 @@ impl State {
             self.cursor.advance(letter.shard, position);
         }
     }
-}
-
-fn wake(mut state: std::sync::MutexGuard<'_, State>) {
-    let waker = state.waker.take();
-    drop(state);
-    waker.into_iter().for_each(Waker::wake);
 }

@@ -3,7 +3,7 @@
 //! A *feed* is a task that follows one shard from one position. It hands each batch to the
 //! *mailboxes* of the subscribers that are at that position, and the *hub* knows which those are.
 //! Feeds that reach the same position merge, so subscribers that keep up share one call. One whose
-//! mailbox is full leaves its feed, and later gets a new one from where it stopped (B4).
+//! mailbox is full leaves its feed, and later gets a new one from where it stopped.
 //!
 //! Whether history was lost is decided in `continuity`, from evidence that `inquiry` reads.
 

@@ -8,6 +8,7 @@ use std::task::{Context, Poll, ready};
 
 use futures_core::Stream;
 use oxeye_proto::hash::{HashRange, key_hash};
+use tokio::time::timeout;
 
 use super::cursor::Start;
 use super::filter::Filter;
@@ -16,6 +17,7 @@ use super::mailbox::{Letter, Mailbox};
 use super::{Cursor, Event};
 use crate::subscription::callback::{Control, Deliver, listen};
 use crate::subscription::health::Board;
+use crate::subscription::liveness::PATIENCE;
 use crate::sync::BoxFuture;
 use crate::{Client, Error, ErrorKind, Key, Listener, Reply, Result, Status, StatusWatch};
 
@@ -81,19 +83,21 @@ impl NotificationsBuilder {
                 format_args!("the cursor is from the namespace {other:?}, not from {namespace:?}");
             return Err(Error::new(ErrorKind::InvalidCursor, why.to_string()));
         }
-        if filter.has_range() || !filter.prefix.is_empty() {
-            filter.order = match context.key_order().await {
-                Err(error) if filter.has_range() || error.is_transient() => return Err(error),
-                order => order.ok(),
-            };
+        if filter.has_range() {
+            filter.order = Some(context.key_order().await?);
+        } else if !filter.prefix.is_empty() {
+            // The order only spares some range deletes here, which is not worth a long wait.
+            let order = timeout(PATIENCE.min(patience), context.key_order()).await;
+            filter.order = order.ok().and_then(Result::ok);
         }
         let shards = context.while_open(context.router.owners(hashes, patience)).await?;
         let start =
             |shard| (shard, cursor.as_ref().map_or(Start::Now, |cursor| cursor.start(shard)));
         let starts = shards.into_iter().map(start).collect();
         let cursor = cursor.unwrap_or_else(|| Cursor::new(namespace));
+        let capacity = context.config.subscription_buffer;
         let mailbox =
-            Arc::new(Mailbox::new(hashes, filter, cursor, context.config.subscription_buffer));
+            Arc::new(Mailbox::new(hashes, filter, cursor, capacity, context.tasks.clone()));
         mailbox.board.measure(&context.metrics, "notifications");
         let id = context.hub.subscribe(&context, mailbox.clone(), starts);
         let handle = Arc::new(Handle { context, mailbox, id });
@@ -250,7 +254,7 @@ impl Control for Handle {
     }
 
     fn stop(&self) -> BoxFuture<()> {
-        self.mailbox.end(None);
+        self.mailbox.close();
         let stopped = self.context.hub.unsubscribe(self.id);
         Box::pin(async {
             for task in stopped {

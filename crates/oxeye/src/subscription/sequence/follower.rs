@@ -75,6 +75,7 @@ pub(super) async fn run(
             Err(error) => return error,
         };
         follower.outbox.board.replace(Some(follower.shard.id), [child.id].into_iter());
+        follower.outbox.board.announce();
         (follower.shard, follower.written) = (child, own_writes.of(child.id).subscribe());
     }
 }

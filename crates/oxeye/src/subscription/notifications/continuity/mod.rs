@@ -1,65 +1,26 @@
-//! Decides whether a shard's history has reached us whole (B1, B2, B5). No clock and no I/O.
+//! Decides whether a shard's history has reached us whole. No clock and no I/O.
 //!
 //! Oxia never reports loss, and offsets have natural holes: in a cluster, control entries take
-//! offsets and store no batch. So each verdict rests on evidence read from the shard's internal
-//! keys. The functions here return either a verdict or the next piece of evidence that they need.
+//! offsets and store no batch. Going on without a gap takes two proofs:
+//!
+//! | That | Follows from any of |
+//! |---|---|
+//! | No batch was skipped | The next offset. A stored batch from before, since trimming takes the oldest first. A call on which the server had nothing left to send. The timestamp of the shard's newest batch |
+//! | The history is still ours, not that of a wiped or restored server | The timestamp of a batch that we had. A call or a leader's term that has lasted since it was last shown. A cluster that has stayed up since then |
+//!
+//! The functions here return either a verdict or the next piece of evidence that they need.
 
+mod position;
+
+pub(super) use self::position::{Head, Lineage, Position, Stamp, Term};
 use super::GapReason;
-
-/// Where a feed, or a consumer, stands in one shard's history.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Position {
-    /// Calls resume after this offset.
-    pub(super) offset: i64,
-    /// The offset up to which history is accounted for. It is ahead of `offset` only after a split,
-    /// while batches that a gap already covers are being passed on.
-    pub(super) mark: i64,
-    /// The timestamp of the last batch up to `mark`: 0 if there is none, `None` if it is not known.
-    pub(super) timestamp: Option<u64>,
-    pub(super) lineage: Lineage,
-    /// The shard's [`Head::reign`] when the position was taken, or 0 if the lineage is plain.
-    pub(super) reign: u64,
-}
-
-/// How far the shard's offsets can be trusted, from most to least.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Lineage {
-    Plain,
-    /// The child of a split that has not shown yet whether its offsets start again at 0.
-    Child,
-    /// Its offsets have fallen before. If it is such a child, a new leader loses its early writes.
-    Rewound,
-}
-
-/// A shard's own position.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) struct Head {
-    /// The last applied offset, or -1.
-    pub(super) offset: i64,
-    /// The timestamp of the newest batch, or 0. It is `None` if a write came between the reads.
-    pub(super) timestamp: Option<u64>,
-    /// Whether the last entry has that timestamp too, so that it is most likely a batch.
-    pub(super) ends_in_batch: bool,
-    /// The leader's term plus the time at which it began. Each election changes it, also one that
-    /// reuses a term's number after a wipe.
-    pub(super) reign: u64,
-}
-
-/// What identifies a batch.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) struct Stamp {
-    pub(super) offset: i64,
-    pub(super) timestamp: u64,
-    /// Whether it bears another shard's id, as those do that a child inherits.
-    pub(super) inherited: bool,
-}
 
 /// What has been read so far for one decision.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Evidence {
     pub(super) head: Option<Head>,
     pub(super) any_stored: Option<bool>,
-    pub(super) any_own: Option<bool>,
+    pub(super) last_own: Option<Option<i64>>,
     pub(super) last_stored: Option<Option<Stamp>>,
 }
 
@@ -69,8 +30,8 @@ pub(super) enum Need {
     Head,
     /// Whether a batch is stored from the first offset to the second, inclusive.
     AnyStored(i64, i64),
-    /// The same, leaving out inherited batches.
-    AnyOwn(i64, i64),
+    /// The highest such offset whose batch is not inherited.
+    LastOwn(i64, i64),
     /// The last batch stored at or below this offset.
     LastStored(i64),
 }
@@ -82,6 +43,9 @@ pub(super) enum Probed {
     CaughtUp(Position),
     /// There are batches that it has not delivered.
     Behind,
+    /// Entries have come, and nothing stored shows that none was a batch. Unless the call itself
+    /// can show it, report a gap and go on from this position.
+    Unexplained(Position),
     /// Report a gap, and go on from this position.
     Lost(GapReason, Position),
 }
@@ -91,8 +55,6 @@ pub(super) enum Probed {
 pub(super) enum Admitted {
     /// Deliver it, after a gap if there is a reason. This is the position after it.
     Deliver(Option<GapReason>, Position),
-    /// Deliver it. It has the next offset, but no stored batch shows that the history is still ours.
-    Assume(Position),
     /// It is a repeat, or a leftover of the parent's. Go on from this position.
     Skip(Position),
     /// The call is reading leftovers, and will miss the batches that overwrite them.
@@ -101,93 +63,30 @@ pub(super) enum Admitted {
     Lost(GapReason, Position),
 }
 
-/// What is known about the call on which a batch arrived.
+/// What is known about a call and its server without reading anything.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct CallRecord {
     /// A batch of this call was shown to continue our history, so its server has that history.
     pub(super) proved: bool,
-    /// It was confirmed as caught up, either recently or with no batch since. The server then sends
-    /// each batch as it is written, long before it can be trimmed.
+    /// Its server had answered it before a check found that server to have our history.
+    pub(super) bound: bool,
+    /// Its server has had nothing left to send, and has not had to wait for us since. So it sends
+    /// each batch as it is written, before it can be trimmed.
     pub(super) caught_up: bool,
-    /// That was within the last interval, so nothing that was written since can have been trimmed.
-    pub(super) recently: bool,
+    /// The millisecond of our last batch is over.
+    pub(super) later: bool,
+    /// The shard as it was last confirmed, if the servers have not all been down since.
+    pub(super) lasting: Option<Head>,
+    /// The shard's last version id at our position, if no batch has come since it was read.
+    pub(super) last_version_id: Option<i64>,
+    /// Whether the shard's id allows it to be the child of a split.
+    pub(super) may_be_a_child: bool,
 }
 
 impl Position {
-    /// After the batch at `offset`, about which nothing else is known.
-    pub(super) fn unverified(offset: i64) -> Self {
-        Self { offset, mark: offset, timestamp: None, lineage: Lineage::Plain, reign: 0 }
-    }
-
-    pub(super) fn at(head: Head) -> Self {
-        Self { timestamp: head.timestamp, ..Self::unverified(head.offset) }
-    }
-
-    /// Where to start in a shard that took over from one that was followed up to `parent`.
-    pub(super) fn in_child(head: Head, parent: Option<i64>) -> Self {
-        let child = Self { lineage: Lineage::Child, reign: head.reign, ..Self::at(head) };
-        match parent {
-            Some(parent) if head.offset < parent => child.rewound_to(head),
-            Some(parent) => Self { offset: parent, ..child },
-            None => child,
-        }
-    }
-
-    /// All that a rewound child has written is new to us, so it is followed from its start.
-    fn rewound_to(self, head: Head) -> Self {
-        let offset = if self.lineage == Lineage::Child { -1 } else { head.offset };
-        Self { offset, lineage: Lineage::Rewound, reign: head.reign, ..Self::at(head) }
-    }
-
-    /// The same place in a shard that is known not to be the child of a split.
-    pub(super) fn plain(self) -> Self {
-        Self { lineage: Lineage::Plain, reign: 0, ..self }
-    }
-
-    /// Where to go on after a gap, if the shard has had an election. The child of an idle split
-    /// does not replicate its early writes, so a new leader lacks them, and nothing else shows it.
-    pub(super) fn after_election(self, head: Head) -> Option<Self> {
-        match self.lineage {
-            _ if self.reign == head.reign => None,
-            Lineage::Plain => None,
-            Lineage::Child if head.offset < self.mark => Some(self.rewound_to(head)),
-            Lineage::Child => Some(Self { reign: head.reign, ..self }),
-            Lineage::Rewound => {
-                Some(Self { offset: self.offset.min(head.offset), ..self.rewound_to(head) })
-            }
-        }
-    }
-
-    /// After `batch`, if nothing speaks against it.
-    pub(super) fn after(self, batch: Stamp) -> Self {
-        if batch.offset <= self.mark {
-            return Self { offset: batch.offset, ..self };
-        }
-        let (offset, timestamp) = (batch.offset, Some(batch.timestamp));
-        match self.lineage {
-            Lineage::Child => Self { offset, mark: offset, timestamp, ..self.plain() },
-            _ => Self { offset, mark: offset, timestamp, ..self },
-        }
-    }
-
-    /// Whether two feeds stand at the same place, though one may be warier than the other.
-    pub(super) fn coincides_with(self, other: Self) -> bool {
-        let same_reign =
-            self.reign == other.reign || self.lineage.min(other.lineage) == Lineage::Plain;
-        same_reign && self.plain() == other.plain()
-    }
-
-    /// Whether `batch`, which should be from before this position, was written after it.
-    fn predates(self, batch: Stamp) -> bool {
-        self.timestamp.is_some_and(|ours| ours < batch.timestamp)
-    }
-
-    fn contradicts(self, timestamp: Option<u64>) -> bool {
-        self.timestamp.zip(timestamp).is_some_and(|(ours, theirs)| ours != theirs)
-    }
-
-    /// Compares a quiet call with the shard. The verdict holds only if no batch came meanwhile.
-    pub(super) fn probe(self, evidence: &Evidence) -> Result<Probed, Need> {
+    /// Compares a quiet call with the shard's internal keys. The verdict holds only if no batch
+    /// came meanwhile.
+    pub(super) fn probe(self, call: CallRecord, evidence: &Evidence) -> Result<Probed, Need> {
         let head = evidence.head.ok_or(Need::Head)?;
         let rewound = Probed::Lost(GapReason::Rewound, self.rewound_to(head));
         if head.offset < self.mark || (head.offset == self.mark && self.contradicts(head.timestamp))
@@ -198,8 +97,8 @@ impl Position {
             return Ok(Probed::Behind);
         }
         // Control entries move the offset and leave the newest batch's timestamp alone.
-        let no_new_batch =
-            head.offset == self.mark || (head.timestamp == self.timestamp && !head.ends_in_batch);
+        let same_time = head.timestamp == self.timestamp;
+        let no_new_batch = head.offset == self.mark || (same_time && !head.ends_in_batch);
         let last = if no_new_batch { self.mark } else { head.offset };
         if self.offset < last
             && evidence.any_stored.ok_or(Need::AnyStored(self.offset + 1, last))?
@@ -207,26 +106,41 @@ impl Position {
             return Ok(Probed::Behind);
         }
         // A batch that shares its millisecond with ours can hide below a control entry.
-        if last < head.offset && evidence.any_own.ok_or(Need::AnyOwn(last + 1, head.offset))? {
-            return Ok(Probed::Behind);
+        let mut explained = head.offset == self.mark || (same_time && self.sealed);
+        if last < head.offset {
+            let first = last + i64::from(self.sealed || last < 0);
+            match evidence.last_own.ok_or(Need::LastOwn(first, head.offset))? {
+                Some(offset) if offset > last => return Ok(Probed::Behind),
+                ours => explained |= ours.is_some(),
+            }
         }
-        let current = Self { lineage: self.lineage, reign: self.reign, ..Self::at(head) };
+        let mut current = self.moved_to(head);
         if self.contradicts(head.timestamp) {
             let older = head.timestamp < self.timestamp;
             return Ok(if older { rewound } else { Probed::Lost(GapReason::Trimmed, current) });
         }
-        // A batch may have shared its millisecond with ours. Trimming takes the oldest first, so
-        // nothing above our position is gone while something at or below it is stored.
-        if !no_new_batch && evidence.last_stored.ok_or(Need::LastStored(self.mark))?.is_none() {
-            return Ok(Probed::Lost(GapReason::Trimmed, current));
+        if self.timestamp.is_none() && !self.is_held_by(head, call) {
+            return Ok(Probed::Lost(GapReason::Unproved, current));
         }
+        // Trimming takes the oldest first, so nothing above our position is gone while something at
+        // or below it is stored.
+        if !explained && evidence.last_stored.ok_or(Need::LastStored(self.mark))?.is_none() {
+            let ids = call.last_version_id.zip(head.last_version_id);
+            return Ok(match ids.is_some_and(|(ours, theirs)| ours != theirs) {
+                true => Probed::Lost(GapReason::Trimmed, current),
+                false => Probed::Unexplained(current),
+            });
+        }
+        current.sealed |= same_time && (self.sealed || call.later);
         Ok(Probed::CaughtUp(current))
     }
 
-    /// Judges a batch. In the usual case, the next offset on a proved call, it needs no evidence.
+    /// Judges a batch, whose lowest version id is `first_version_id`. In the usual case, the next
+    /// offset on a proved call, it needs no evidence.
     pub(super) fn admit(
         self,
         batch: Stamp,
+        first_version_id: Option<i64>,
         call: CallRecord,
         evidence: &Evidence,
     ) -> Result<Admitted, Need> {
@@ -246,32 +160,55 @@ impl Position {
             return self.admit_leftover(batch, evidence);
         }
         let nothing_skipped = batch.offset == self.mark + 1 || call.caught_up;
-        if nothing_skipped && (call.proved || self.mark < 0) {
+        if (nothing_skipped && call.proved) || batch.offset == 0 {
             return Ok(deliver);
         }
-        // A child may have written up to here unseen, from offset 0.
-        let may_have_been_blind =
-            self.lineage == Lineage::Child && self.mark >= 0 && !call.recently;
         // A server that was wiped and has been written past our offset shows no jump at all, so the
         // first batch of every call is checked against the stored batch that it follows.
-        Ok(match evidence.last_stored.ok_or(Need::LastStored(self.mark))? {
-            Some(last) if self.is_refuted_by(last) => {
-                let mut position = self.rewound_to(evidence.head.ok_or(Need::Head)?);
-                position.offset = position.offset.min(batch.offset - 1);
-                Admitted::Lost(GapReason::Rewound, position)
-            }
-            None if !nothing_skipped || may_have_been_blind => {
-                Admitted::Deliver(Some(GapReason::Trimmed), self.after(batch))
-            }
-            None if !call.caught_up => Admitted::Assume(self.after(batch)),
-            _ => deliver,
-        })
+        let last = evidence.last_stored.ok_or(Need::LastStored(self.mark))?;
+        let is_refuted = last.is_some_and(|last| self.is_refuted_by(last));
+        if last.is_some() && !is_refuted && self.timestamp.is_some() {
+            return Ok(deliver);
+        }
+        let head = evidence.head.ok_or(Need::Head)?;
+        if is_refuted {
+            let mut position = self.rewound_to(head);
+            position.offset = position.offset.min(batch.offset - 1);
+            return Ok(Admitted::Lost(GapReason::Rewound, position));
+        }
+        let is_whole = last.is_some()
+            || (nothing_skipped && !self.may_have_been_blind(head, first_version_id, call));
+        let reason = match (is_whole, self.is_held_by(head, call)) {
+            (true, true) => None,
+            _ if last.is_some() => Some(GapReason::Unproved),
+            _ => Some(GapReason::Trimmed),
+        };
+        Ok(Admitted::Deliver(reason, self.after(batch).led_by(head)))
     }
 
-    /// Whether `last`, the last batch stored up to the mark, is of another history. A child keeps
-    /// only some of its parent's batches, so an inherited one may be older than ours.
-    fn is_refuted_by(self, last: Stamp) -> bool {
-        if last.inherited { self.predates(last) } else { self.contradicts(Some(last.timestamp)) }
+    /// Whether the server that gave `head` has our history, where no batch's timestamp can show it.
+    pub(super) fn is_held_by(self, head: Head, call: CallRecord) -> bool {
+        let same_term = head.term.is_some() && head.reign == self.reign;
+        // Terms rise for as long as a cluster lives.
+        let has_lasted = call.lasting.is_some_and(|before| match (before.term, head.term) {
+            (Some(before), Some(now)) => now == before || now.number > before.number,
+            _ => true,
+        });
+        self.mark < 0 || call.proved || call.bound || same_term || has_lasted
+    }
+
+    /// Whether the shard may be the child of an idle split that has written from offset 0 up to
+    /// here, which no call shows.
+    fn may_have_been_blind(self, head: Head, first_id: Option<i64>, call: CallRecord) -> bool {
+        if self.lineage != Lineage::Plain {
+            return self.lineage == Lineage::Child && self.mark >= 0;
+        }
+        // A subscriber that started in such a child does not know of the split. A batch from the
+        // present term rules it out, and so do version ids that go on from ours.
+        let is_from_before = head.term.is_some_and(|term| self.timestamp <= Some(term.began));
+        let before_batch = first_id.map(|id| id - 1).or(head.last_version_id);
+        let ids_go_on = before_batch.is_some() && before_batch == call.last_version_id;
+        call.may_be_a_child && self.mark >= 0 && is_from_before && !ids_go_on
     }
 
     /// A rewound child overwrites its inherited batches one by one, and serves those that are left.

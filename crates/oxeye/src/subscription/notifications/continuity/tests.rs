@@ -1,10 +1,27 @@
-use super::GapReason::{Rewound, Trimmed};
+use super::GapReason::{Rewound, Trimmed, Unproved};
 use super::*;
 
-/// After batch 10, written at time 100.
-const OURS: Position =
-    Position { offset: 10, mark: 10, timestamp: Some(100), lineage: Lineage::Plain, reign: 0 };
-const NEW_CALL: CallRecord = CallRecord { proved: false, caught_up: false, recently: false };
+/// After batch 10, written at time 100, which a leader of an earlier term has confirmed.
+const OURS: Position = Position {
+    offset: 10,
+    mark: 10,
+    timestamp: Some(100),
+    sealed: true,
+    lineage: Lineage::Plain,
+    reign: 1,
+};
+/// The shard's present term.
+const TERM: Term = Term { number: 2, began: 50 };
+const REIGN: u64 = 52;
+const NEW_CALL: CallRecord = CallRecord {
+    proved: false,
+    bound: false,
+    caught_up: false,
+    later: false,
+    lasting: None,
+    last_version_id: None,
+    may_be_a_child: false,
+};
 const PROVED: CallRecord = CallRecord { proved: true, ..NEW_CALL };
 
 /// A shard that answers whatever a decision needs, and counts the reads.
@@ -22,10 +39,10 @@ fn inherited(offset: i64) -> Stamp {
 }
 
 fn shard(offset: i64, timestamp: u64, ends_in_batch: bool, stored: &[Stamp]) -> Shard {
-    Shard {
-        head: Head { offset, timestamp: Some(timestamp), ends_in_batch, reign: 0 },
-        stored: stored.into(),
-    }
+    let (timestamp, term) = (Some(timestamp), Some(TERM));
+    let head =
+        Head { offset, timestamp, ends_in_batch, reign: REIGN, term, last_version_id: Some(7) };
+    Shard { head, stored: stored.into() }
 }
 
 impl Shard {
@@ -40,9 +57,9 @@ impl Shard {
                     evidence.any_stored =
                         Some(stored.any(|batch| (first..=last).contains(&batch.offset)));
                 }
-                Err(Need::AnyOwn(first, last)) => {
-                    let is_own = |it: Stamp| !it.inherited && (first..=last).contains(&it.offset);
-                    evidence.any_own = Some(stored.any(is_own));
+                Err(Need::LastOwn(first, last)) => {
+                    let is_own = |it: &Stamp| !it.inherited && (first..=last).contains(&it.offset);
+                    evidence.last_own = Some(stored.rfind(is_own).map(|it| it.offset));
                 }
                 Err(Need::LastStored(at)) => {
                     evidence.last_stored = Some(stored.rfind(|batch| batch.offset <= at))
@@ -53,11 +70,11 @@ impl Shard {
     }
 
     fn probe(&self, position: Position) -> (Probed, usize) {
-        self.decide(|evidence| position.probe(evidence))
+        self.decide(|evidence| position.probe(NEW_CALL, evidence))
     }
 
     fn admit(&self, position: Position, batch: Stamp, call: CallRecord) -> (Admitted, usize) {
-        self.decide(|evidence| position.admit(batch, call, evidence))
+        self.decide(|evidence| position.admit(batch, None, call, evidence))
     }
 
     fn position(&self, lineage: Lineage) -> Position {
@@ -67,7 +84,8 @@ impl Shard {
 
 #[test]
 fn an_idle_shard_costs_one_read_and_a_second_for_control_entries() {
-    assert_eq!(shard(10, 100, true, &[]).probe(OURS), (Probed::CaughtUp(OURS), 1));
+    let confirmed = Position { reign: REIGN, ..OURS };
+    assert_eq!(shard(10, 100, true, &[]).probe(OURS), (Probed::CaughtUp(confirmed), 1));
     let checksums = shard(13, 100, false, &[]);
     assert_eq!(checksums.probe(OURS), (Probed::CaughtUp(checksums.position(Lineage::Plain)), 2));
 }
@@ -84,11 +102,36 @@ fn an_undelivered_batch_shows_the_call_to_be_behind() {
 
 #[test]
 fn a_batch_that_is_gone_is_a_loss() {
-    for trimmed in [shard(12, 120, false, &[]), shard(11, 100, true, &[])] {
-        assert_eq!(trimmed.probe(OURS).0, Probed::Lost(Trimmed, trimmed.position(Lineage::Plain)));
+    let trimmed = shard(12, 120, false, &[]);
+    assert_eq!(trimmed.probe(OURS).0, Probed::Lost(Trimmed, trimmed.position(Lineage::Plain)));
+}
+
+#[test]
+fn an_entry_is_unexplained_while_it_may_be_a_trimmed_batch_of_our_millisecond() {
+    let unsealed = Position { sealed: false, ..OURS };
+    for ends_in_batch in [false, true] {
+        let trimmed = shard(12, 100, ends_in_batch, &[]);
+        assert_eq!(
+            trimmed.probe(unsealed).0,
+            Probed::Unexplained(trimmed.position(Lineage::Plain))
+        );
+        let whole = shard(12, 100, ends_in_batch, &[own(10, 100)]);
+        assert!(matches!(whole.probe(unsealed).0, Probed::CaughtUp(_)));
     }
-    let control_in_the_same_millisecond = shard(11, 100, true, &[own(10, 100)]);
-    assert!(matches!(control_in_the_same_millisecond.probe(OURS).0, Probed::CaughtUp(_)));
+}
+
+#[test]
+fn a_position_without_a_timestamp_holds_only_in_its_own_term() {
+    let (shard, blank) =
+        (shard(10, 100, true, &[own(10, 100)]), Position { timestamp: None, ..OURS });
+    let current = shard.position(Lineage::Plain);
+    assert_eq!(shard.probe(blank).0, Probed::Lost(Unproved, current));
+    assert_eq!(shard.probe(Position { reign: REIGN, ..blank }).0, Probed::CaughtUp(current));
+    let next = own(11, 110);
+    assert_eq!(
+        shard.admit(blank, next, NEW_CALL).0,
+        Admitted::Deliver(Some(Unproved), current.after(next))
+    );
 }
 
 #[test]
@@ -116,12 +159,10 @@ fn only_the_first_batch_of_a_call_and_jumps_cost_a_read() {
 #[test]
 fn a_jump_over_trimmed_history_is_a_gap_unless_the_call_was_caught_up() {
     let (shard, batch) = (shard(13, 130, true, &[own(13, 130)]), own(13, 130));
-    assert_eq!(
-        shard.admit(OURS, batch, PROVED).0,
-        Admitted::Deliver(Some(Trimmed), OURS.after(batch))
-    );
-    let caught_up = CallRecord { caught_up: true, ..NEW_CALL };
-    assert_eq!(shard.admit(OURS, batch, caught_up).0, Admitted::Deliver(None, OURS.after(batch)));
+    let after = Position { reign: REIGN, ..OURS.after(batch) };
+    assert_eq!(shard.admit(OURS, batch, PROVED).0, Admitted::Deliver(Some(Trimmed), after));
+    let caught_up = CallRecord { caught_up: true, bound: true, ..NEW_CALL };
+    assert_eq!(shard.admit(OURS, batch, caught_up).0, Admitted::Deliver(None, after));
 }
 
 #[test]
@@ -159,7 +200,7 @@ fn a_rewound_child_is_followed_from_its_start() {
 
 #[test]
 fn a_leftover_is_skipped_only_while_it_is_still_stored() {
-    let position = Position { lineage: Lineage::Rewound, ..OURS };
+    let position = Position { lineage: Lineage::Rewound, reign: REIGN, ..OURS };
     let control = shard(12, 120, true, &[inherited(11), own(12, 120)]);
     assert_eq!(control.admit(OURS, inherited(11), PROVED).0, Admitted::Skip(position));
     let overwritten = shard(12, 120, true, &[own(11, 110), own(12, 120)]);
@@ -167,15 +208,23 @@ fn a_leftover_is_skipped_only_while_it_is_still_stored() {
 }
 
 #[test]
-fn the_next_offset_after_trimmed_history_is_only_assumed_to_continue_it() {
+fn the_next_offset_after_trimmed_history_is_a_gap_unless_the_server_is_shown_to_be_ours() {
     let (shard, batch) = (shard(11, 110, true, &[own(11, 110)]), own(11, 110));
-    assert_eq!(shard.admit(OURS, batch, NEW_CALL).0, Admitted::Assume(OURS.after(batch)));
-    let child = Position { lineage: Lineage::Child, ..OURS };
-    let confirmed = CallRecord { proved: false, caught_up: true, recently: true };
-    assert_eq!(shard.admit(child, batch, confirmed).0, Admitted::Deliver(None, OURS.after(batch)));
-    let long_ago = CallRecord { recently: false, ..confirmed };
-    let after_gap = Admitted::Deliver(Some(Trimmed), OURS.after(batch));
-    assert_eq!(shard.admit(child, batch, long_ago).0, after_gap);
+    let gap = |position, call| match shard.admit(position, batch, call).0 {
+        Admitted::Deliver(reason, _) => reason,
+        verdict => panic!("{verdict:?}"),
+    };
+    let since_term = |number| {
+        let before = Head { term: Some(Term { number, began: 1 }), ..shard.head };
+        CallRecord { lasting: Some(before), ..NEW_CALL }
+    };
+    assert_eq!(gap(OURS, NEW_CALL), Some(Trimmed));
+    assert_eq!(gap(Position { reign: REIGN, ..OURS }, NEW_CALL), None);
+    assert_eq!(gap(OURS, CallRecord { bound: true, ..NEW_CALL }), None);
+    assert_eq!(gap(OURS, since_term(TERM.number - 1)), None);
+    assert_eq!(gap(OURS, since_term(TERM.number)), Some(Trimmed));
+    let child = Position { lineage: Lineage::Child, reign: REIGN, ..OURS };
+    assert_eq!(gap(child, CallRecord { bound: true, ..NEW_CALL }), Some(Trimmed));
 }
 
 #[test]
@@ -198,7 +247,7 @@ fn an_election_is_a_loss_only_where_writes_may_not_have_been_replicated() {
     let head = Head { reign: 7, ..shard(10, 100, true, &[]).head };
     assert_eq!(OURS.after_election(head), None);
     for lineage in [Lineage::Child, Lineage::Rewound] {
-        let after = Position { lineage, reign: 7, ..OURS };
+        let after = Position { lineage, reign: 7, sealed: false, ..OURS };
         assert_eq!(Position { reign: 6, ..after }.after_election(head), Some(after));
         assert_eq!(after.after_election(head), None);
     }

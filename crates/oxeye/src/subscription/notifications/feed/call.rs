@@ -10,10 +10,11 @@ use super::standing::Standing;
 use crate::subscription::driver::{Source, next_message};
 use crate::subscription::health::Signal;
 use crate::subscription::liveness::Due;
-use crate::subscription::notifications::GapReason;
 use crate::subscription::notifications::batch::{Arrival, Batch};
-use crate::subscription::notifications::continuity::{Admitted, Evidence, Position, Probed};
-use crate::subscription::notifications::cursor::Start;
+use crate::subscription::notifications::continuity::{
+    Admitted, CallRecord, Evidence, Position, Probed,
+};
+use crate::subscription::notifications::inquiry::{Finding, Inquiry};
 use crate::subscription::notifications::mailbox::Fill;
 use crate::subscription::renewal::Ending;
 use crate::sync::{BoxFuture, or_pending};
@@ -22,184 +23,222 @@ use crate::{Error, Result};
 
 /// The pause before reopening a call that brought nothing but a split parent's leftovers.
 const LEFTOVER_PAUSE: Duration = Duration::from_millis(500);
+/// After this long, the millisecond of a timestamp that we hold is over on the server.
+const MILLISECOND_OVER: Duration = Duration::from_millis(2);
 
-impl Feed {
-    /// Takes the message that confirms a new call. Returns whether the call starts where we stand.
-    fn take_confirmation(&mut self, message: Bytes) -> Result<bool> {
-        let offset = Arrival::read(&message, self.id.shard.id)?.stamp.offset;
-        self.fresh = false;
-        if let Start::Inherited(_) = self.start {
-            self.gap(GapReason::Split, Position::unverified(offset));
-        }
-        let position = self.position().unwrap_or(Position::unverified(offset));
-        self.confirm(position);
-        Ok(position.offset == offset)
+/// A feed with its open call.
+pub(super) struct Conversation<'a> {
+    feed: &'a mut Feed,
+    address: &'a Address,
+    connected_at: Instant,
+    standing: Standing,
+}
+
+impl<'a> Conversation<'a> {
+    pub(super) fn new(feed: &'a mut Feed, address: &'a Address, call: &Call) -> Self {
+        Self { feed, address, connected_at: call.connected_at(), standing: Standing::default() }
     }
 
-    pub(super) async fn converse(
-        &mut self,
-        address: &Address,
-        call: &mut Call,
-        first: Option<Bytes>,
-    ) -> Result<Ending> {
-        let opened = Instant::now();
-        let mut standing = Standing::new(opened);
-        standing.checked_once = self.context.config.liveness.is_none();
-        self.liveness.opened(opened, self.troubled);
-        if let Some(message) = first {
-            if !self.take_confirmation(message)? {
-                return Ok(Ending::Reopen);
-            }
-            standing.attached = true;
-            standing.caught_up(opened);
-            self.liveness.caught_up(opened);
+    pub(super) async fn run(mut self, call: &mut Call, first: Option<Bytes>) -> Result<Ending> {
+        let (opened, shard) = (Instant::now(), self.feed.id.shard.id);
+        self.feed.liveness.opened(opened, self.feed.troubled);
+        if let Some(message) = first
+            && let Some(ending) = self.take_answer(&Arrival::read(&message, shard)?).await?
+        {
+            return Ok(ending);
         }
-        let mut probe: Option<BoxFuture<Result<Probed>>> = None;
+        let mut probe: Option<BoxFuture<Result<Finding<Probed>>>> = None;
         // One timer serves the whole call. It is set again when it fires early, not for each batch.
         let mut timer = std::pin::pin!(sleep_until(opened));
+        let mut progress = call.progress();
         loop {
-            let Some(position) = self.position() else { return Ok(Ending::Reopen) };
-            let due = self.liveness.next().filter(|_| probe.is_none());
+            let due = self.feed.liveness.next().filter(|_| probe.is_none());
             if let Some((at, _)) =
                 due.filter(|(at, _)| *at < timer.deadline() || timer.is_elapsed())
             {
                 timer.as_mut().reset(at);
             }
-            tokio::select! {
+            let ending = tokio::select! {
                 biased;
                 message = next_message(call) => {
                     let message = message?;
-                    let batch = Arrival::read(&message, self.id.shard.id)?;
-                    // Newer servers confirm a resumed call too. That says nothing about history.
-                    if batch.stamp.timestamp == 0 && batch.entries == 0 {
-                        continue;
-                    }
-                    probe = None;
-                    if let Some(ending) = self.take_batch(address, batch, position, &mut standing).await? {
-                        return Ok(ending);
-                    }
-                }
-                verdict = or_pending(probe.as_mut()) => {
-                    probe = None;
-                    if let Some(ending) = self.take_verdict(address, verdict, &mut standing)? {
-                        return Ok(ending);
+                    progress = call.progress();
+                    let arrival = Arrival::read(&message, shard)?;
+                    if arrival.is_confirmation() {
+                        probe = probe.filter(|_| !self.feed.from_the_end);
+                        self.take_answer(&arrival).await?
+                    } else {
+                        probe = None;
+                        self.take_batch(arrival, message.len()).await?
                     }
                 }
-                _ = self.written.changed() => {
+                finding = or_pending(probe.as_mut()) => {
+                    probe = None;
+                    self.take_verdict(finding)?
+                }
+                _ = self.feed.written.changed() => {
                     if !self.has_seen_own_write() {
-                        self.liveness.wrote(Instant::now());
+                        self.feed.liveness.wrote(Instant::now());
                     }
+                    None
                 }
-                () = &mut timer, if due.is_some() => match due.filter(|(at, _)| *at <= Instant::now()) {
-                    Some((_, Due::Silent)) => {
-                        return Err(Error::unavailable("the call is silent although the shard has newer events"));
+                () = &mut timer, if due.is_some() => {
+                    match due.filter(|(at, _)| *at <= Instant::now()) {
+                        None => {}
+                        Some(_) if call.progress() > progress => {
+                            progress = call.progress();
+                            self.feed.liveness.arriving(Instant::now());
+                        }
+                        Some((_, Due::Check)) => probe = Some(self.probe()),
+                        Some((_, Due::Silent)) => {
+                            return Err(Error::unavailable("the call is silent although the shard has newer events"));
+                        }
                     }
-                    Some((_, Due::Check)) => {
-                        self.liveness.checking();
-                        probe = Some(Box::pin(self.inquiry(address).probe(position)));
-                    }
-                    None => {}
-                },
-                () = or_pending(standing.accepted_at.map(sleep_until)) => {
-                    standing.accepted_at = None;
-                    self.confirm(position);
+                    None
                 }
+            };
+            if let Some(ending) = ending {
+                return Ok(ending);
             }
         }
     }
 
-    fn has_seen_own_write(&self) -> bool {
-        self.written.borrow().version_id.is_some_and(|id| Some(id) <= self.last_version_id)
+    fn position(&self) -> Position {
+        self.feed.position().expect("a call is opened from a position")
     }
 
-    fn take_verdict(
-        &mut self,
-        address: &Address,
-        verdict: Result<Probed>,
-        standing: &mut Standing,
-    ) -> Result<Option<Ending>> {
-        let now = Instant::now();
-        match self.checked(verdict) {
-            Ok(Some(Probed::CaughtUp(position))) => {
-                self.saw_control_entries |= Some(position.mark) > self.position().map(|it| it.mark);
-                standing.caught_up(now);
-                self.liveness.caught_up(now);
-                self.confirm(position);
+    fn has_seen_own_write(&self) -> bool {
+        let own = self.feed.written.borrow().version_id;
+        own.is_some() && (own <= self.feed.last_version_id || own == self.feed.chosen_version_id)
+    }
+
+    fn inquiry(&self) -> Inquiry {
+        let (feed, inquiry) = (&*self.feed, self.feed.inquiry(self.address));
+        let failures = feed.context.router.health().failures;
+        let confirmed = feed.confirmation.as_ref();
+        let lasting =
+            confirmed.filter(|it| it.has_lasted(self.address, self.connected_at, failures));
+        let call = CallRecord {
+            later: feed.timestamp_since.elapsed() >= MILLISECOND_OVER,
+            lasting: lasting.map(|it| it.head),
+            last_version_id: confirmed.and_then(|it| it.head.last_version_id),
+            may_be_a_child: inquiry.call.may_be_a_child,
+            ..self.standing.record()
+        };
+        Inquiry { call, ..inquiry }
+    }
+
+    fn probe(&mut self) -> BoxFuture<Result<Finding<Probed>>> {
+        self.feed.liveness.checking();
+        self.standing.checking();
+        Box::pin(self.inquiry().probe(self.position()))
+    }
+
+    /// Takes the message without a batch that answers a call.
+    async fn take_answer(&mut self, answer: &Arrival<'_>) -> Result<Option<Ending>> {
+        // Newer servers answer a resumed call too. That says nothing about history.
+        if !std::mem::take(&mut self.feed.from_the_end) {
+            self.standing.answered(false);
+            return Ok(None);
+        }
+        let (start, position) = (answer.stamp.offset, self.position());
+        let has_just_started = std::mem::take(&mut self.feed.has_just_started);
+        self.feed.is_opening = false;
+        self.standing.answered(start == position.offset);
+        if has_just_started {
+            self.feed.confirm(position);
+            self.feed.liveness.caught_up(Instant::now());
+        } else if start > position.offset {
+            // The call will do if it has only passed over control entries.
+            let finding = self.probe().await;
+            if let Some(ending) = self.take_verdict(finding)? {
+                return Ok(Some(ending));
             }
-            Ok(Some(Probed::Behind)) => self.liveness.behind(now),
-            Ok(Some(Probed::Lost(reason, position))) => {
-                self.gap(reason, position);
+        }
+        if start < position.offset || start > self.position().offset {
+            self.feed.is_quiet = false;
+            return Ok(Some(Ending::Reopen));
+        }
+        Ok(None)
+    }
+
+    fn take_verdict(&mut self, finding: Result<Finding<Probed>>) -> Result<Option<Ending>> {
+        let (now, feed) = (Instant::now(), &mut *self.feed);
+        feed.is_quiet &= finding.is_err();
+        match finding.map(|finding| feed.learn(finding)) {
+            Ok((Probed::CaughtUp(position), head)) => {
+                self.standing.caught_up();
+                feed.liveness.caught_up(now);
+                feed.confirm(position);
+                feed.remember(self.address, head);
+                feed.is_quiet = true;
+            }
+            Ok((Probed::Behind | Probed::Unexplained(_), _)) => feed.liveness.behind(now),
+            Ok((Probed::Lost(reason, position), head)) => {
+                feed.gap(reason, position);
+                feed.remember(self.address, head);
                 return Ok(Some(Ending::Reopen));
             }
-            Ok(None) => {
-                standing.declined();
-                self.liveness.give_up();
-            }
             // A node that has lost the shard leaves the call open and quiet.
-            Err(error) if error.refusal().is_some() => return Err(error),
+            Err(error) if error.refusal().is_some() || error.is_rejection() => return Err(error),
             // The call itself may still work, so it stays.
             Err(error) => {
-                tracing::debug!(shard = self.id.shard.id, %error, "a check failed");
-                self.report(Signal::Trouble(error.on_shard(self.id.shard.id).at(&address.target)));
-                self.liveness.check_failed(now);
+                let shard = feed.id.shard.id;
+                tracing::debug!(shard, %error, "a check failed");
+                feed.report(Signal::Trouble(error.on_shard(shard).at(&self.address.target)));
+                feed.liveness.check_failed(now);
             }
         }
         Ok(None)
     }
 
-    async fn take_batch(
-        &mut self,
-        address: &Address,
-        arrival: Arrival<'_>,
-        position: Position,
-        standing: &mut Standing,
-    ) -> Result<Option<Ending>> {
-        let (arrived, batch) = (arrival.stamp, arrival.events()?);
-        let call =
-            standing.record(Instant::now(), self.liveness.horizon(), self.saw_control_entries);
-        let mut verdict = position.admit(arrived, call, &Evidence::default()).ok();
-        // A new call tries the checks again, also if a batch comes before its first probe.
-        if verdict.is_none() && !(self.support.unchecked && standing.proved) {
-            let settled = Box::pin(self.inquiry(address).admit(position, arrived, call)).await;
-            verdict = self.checked(settled)?;
-        }
-        let after = match verdict.unwrap_or(Admitted::Deliver(None, position.after(arrived))) {
-            Admitted::Deliver(None, after) => after,
-            Admitted::Assume(after) => {
-                self.report(Signal::Assumed);
-                after
+    async fn take_batch(&mut self, arrival: Arrival<'_>, bytes: usize) -> Result<Option<Ending>> {
+        let (position, arrived, mut batch) = (self.position(), arrival.stamp, arrival.events()?);
+        let (call, first_id) = (self.standing.record(), batch.first_version_id);
+        self.feed.is_quiet = false;
+        let (verdict, head) = match position.admit(arrived, first_id, call, &Evidence::default()) {
+            Ok(verdict) => (verdict, None),
+            Err(_) => {
+                let finding = Box::pin(self.inquiry().admit(position, arrived, first_id)).await?;
+                self.feed.learn(finding)
             }
-            // The batch comes again on the next call, if this one ends before it is published.
-            Admitted::Deliver(Some(reason), after) => {
-                let before = Position {
-                    timestamp: None,
-                    offset: after.offset - 1,
-                    mark: after.offset - 1,
-                    ..after
-                };
-                self.gap(reason, before);
-                after
-            }
+        };
+        let (reason, after) = match verdict {
+            Admitted::Deliver(reason, after) => (reason, after),
             Admitted::Skip(after) => {
-                self.publish(Batch::default(), after, false);
+                self.feed.publish(Batch::default(), after, false);
                 return Ok(None);
             }
             Admitted::Reopen(after) => {
-                self.confirm(after);
-                if !standing.proved {
+                self.feed.confirm(after);
+                if !call.proved {
                     sleep(LEFTOVER_PAUSE).await;
                 }
                 return Ok(Some(Ending::Reopen));
             }
             Admitted::Lost(reason, after) => {
-                self.gap(reason, after);
+                self.feed.gap(reason, after);
+                self.feed.remember(self.address, head);
                 return Ok(Some(Ending::Reopen));
             }
         };
-        standing.delivered(arrived.offset > position.mark);
-        self.last_version_id = batch.last_version_id.or(self.last_version_id);
-        let fill = self.publish(batch, after, true);
-        self.liveness.heard(Instant::now(), self.has_seen_own_write());
+        if !batch.rest.is_empty() {
+            let previous_id = self.feed.last_version_id.filter(|_| reason.is_none());
+            Box::pin(self.inquiry().resolve_ranges(&mut batch, arrived, previous_id)).await?;
+        }
+        if let Some(reason) = reason {
+            // A cursor that is saved between the gap and the batch resumes with the batch.
+            let offset = after.offset - 1;
+            self.feed.gap(reason, Position { timestamp: None, offset, mark: offset, ..after });
+        }
+        self.standing.delivered(bytes, arrived.offset > position.mark);
+        let fill = self.feed.deliver(batch, after);
+        let own_write_seen = self.has_seen_own_write();
+        self.feed.liveness.heard(Instant::now(), own_write_seen);
+        if self.feed.has_holes {
+            // Until a check seals the batch's millisecond, a control entry could hide another.
+            self.feed.liveness.check_at_least_once(Instant::now());
+        }
         if fill > Fill::Low {
             // A consumer on this thread gets its turn before it is taken for a slow one.
             tokio::task::yield_now().await;

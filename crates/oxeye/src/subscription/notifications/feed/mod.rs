@@ -11,14 +11,16 @@ use oxeye_proto::frame;
 use oxeye_proto::messages::NotificationsRequest;
 use oxeye_proto::method::Method;
 use tokio::sync::watch;
+use tokio::time::Instant;
 
-use self::standing::Support;
+use self::call::Conversation;
+use self::standing::Confirmation;
 use super::GapReason;
 use super::batch::Batch;
-use super::continuity::{Lineage, Position};
+use super::continuity::{CallRecord, Head, Lineage, Position};
 use super::cursor::Start;
 use super::hub::FeedId;
-use super::inquiry::Inquiry;
+use super::inquiry::{Finding, Inquiry, Rights};
 use super::mailbox::{Fill, Letter};
 use crate::context::Context;
 use crate::routing::Pursuit;
@@ -34,14 +36,26 @@ struct Feed {
     context: Arc<Context>,
     id: FeedId,
     start: Start,
+    /// Since when the position has had its timestamp.
+    timestamp_since: Instant,
     /// Whether no call has been answered yet for a subscriber that starts now.
-    fresh: bool,
+    is_opening: bool,
+    /// Whether the position was read from the shard just before this call.
+    has_just_started: bool,
+    /// Whether the call starts at the shard's end, and has yet to say where that is.
+    from_the_end: bool,
+    /// Whether the last news of the shard was that we are caught up.
+    is_quiet: bool,
+    /// Whether a check has found offsets without batches, as a cluster leaves them.
+    has_holes: bool,
+    /// Whether the last check had to do without internal keys.
+    replays: bool,
+    rights: Rights,
+    confirmation: Option<Confirmation>,
     liveness: Liveness,
     written: watch::Receiver<Written>,
     last_version_id: Option<i64>,
-    /// Whether a check has found offsets without batches, as a cluster leaves them.
-    saw_control_entries: bool,
-    support: Support,
+    chosen_version_id: Option<i64>,
     was_live: bool,
     troubled: bool,
 }
@@ -52,12 +66,19 @@ pub(super) async fn run(context: Arc<Context>, id: FeedId, start: Start, was_liv
         context: context.clone(),
         id,
         start,
-        fresh: start == Start::Now,
+        timestamp_since: Instant::now(),
+        is_opening: start == Start::Now,
+        has_just_started: false,
+        from_the_end: false,
+        is_quiet: false,
+        has_holes: false,
+        replays: false,
+        rights: Rights::default(),
+        confirmation: None,
         liveness: Liveness::new(context.beat),
         written: context.own_writes.of(id.shard.id).subscribe(),
         last_version_id: None,
-        saw_control_entries: false,
-        support: Support::default(),
+        chosen_version_id: None,
         was_live,
         troubled: false,
     };
@@ -73,22 +94,44 @@ pub(super) async fn run(context: Arc<Context>, id: FeedId, start: Start, was_liv
 
 impl Feed {
     fn inquiry(&self, address: &Address) -> Inquiry {
-        let (router, patience) = (self.context.router.clone(), self.context.config.request_timeout);
-        Inquiry { router, address: address.clone(), shard: self.id.shard.id, patience }
+        Inquiry {
+            router: self.context.router.clone(),
+            address: address.clone(),
+            shard: self.id.shard,
+            call: CallRecord { may_be_a_child: self.may_be_a_child(), ..CallRecord::default() },
+            rights: self.rights,
+        }
     }
 
     fn position(&self) -> Option<Position> {
         if let Start::At(position) = self.start { Some(position) } else { None }
     }
 
+    fn may_be_a_child(&self) -> bool {
+        self.context.router.current().is_none_or(|map| map.may_be_a_child(self.id.shard.id))
+    }
+
     /// Moves to `position`, with `batch` for the subscribers.
     fn publish(&mut self, batch: Batch, position: Position, confirms: bool) -> Fill {
-        let introduces = self.position().is_none();
+        let before = self.position();
+        if before.is_none_or(|before| before.timestamp != position.timestamp) {
+            self.timestamp_since = Instant::now();
+        }
         self.start = Start::At(position);
         self.was_live |= confirms;
         self.troubled &= !confirms;
-        let letter = Letter { batch: Arc::new(batch), shard: self.id.shard, position, introduces };
+        let (shard, introduces) = (self.id.shard, before.is_none());
+        let letter = Letter { batch: Arc::new(batch), shard, position, introduces };
         self.context.hub.publish(self.id, &letter, confirms)
+    }
+
+    fn deliver(&mut self, batch: Batch, position: Position) -> Fill {
+        self.last_version_id = batch.last_version_id.or(self.last_version_id);
+        self.chosen_version_id = batch.chosen_version_id.or(self.chosen_version_id);
+        if let Some(confirmation) = &mut self.confirmation {
+            confirmation.head.last_version_id = None;
+        }
+        self.publish(batch, position, true)
     }
 
     fn confirm(&mut self, position: Position) {
@@ -97,47 +140,62 @@ impl Feed {
 
     fn gap(&mut self, reason: GapReason, position: Position) {
         tracing::warn!(shard = self.id.shard.id, %reason, "notifications may have been missed");
-        self.last_version_id = None;
+        (self.last_version_id, self.confirmation, self.is_quiet) = (None, None, false);
+        self.report(Signal::Gap(reason));
         let position = if self.may_be_a_child() { position } else { position.plain() };
         self.publish(Batch::gap(self.id.shard.id, reason), position, false);
     }
 
-    /// Sorts the result of a check, and shows in the status whether the server answers them.
-    fn checked<T>(&mut self, result: Result<T>) -> Result<Option<T>> {
-        let was_unchecked = self.support.unchecked;
-        let answer = self.support.sort(result)?;
-        if was_unchecked || answer.is_none() {
-            self.report(Signal::Unchecked(answer.is_none()));
+    /// Keeps what a check has found out about the server, and shows it in the status.
+    fn learn<T>(&mut self, finding: Finding<T>) -> (T, Option<Head>) {
+        let Finding { verdict, head, replayed, rights } = finding;
+        self.rights = rights;
+        self.has_holes |= head.is_some_and(|head| !head.ends_in_batch);
+        if std::mem::replace(&mut self.replays, replayed) || replayed {
+            self.report(Signal::Unchecked(replayed));
         }
-        Ok(answer)
+        (verdict, head)
+    }
+
+    /// Notes that `node`, which gave `head`, has the history that our position is in.
+    fn remember(&mut self, node: &Address, head: Option<Head>) {
+        let assignment_failures = self.context.router.health().failures;
+        let (node, at) = (node.clone(), Instant::now());
+        self.confirmation = head.map(|head| Confirmation {
+            head,
+            node,
+            at,
+            assignment_failures,
+            has_failed: false,
+        });
     }
 
     /// Finds the position of a feed that has none. It is read, not taken from the call's first
     /// message: that offset can be ahead of what reads see, and behind after an unclean restart.
     async fn find_start(&mut self, address: &Address) -> Result<()> {
-        let head = self.inquiry(address).head().await;
-        match (self.checked(head)?, self.start) {
-            (Some(head), Start::Inherited(parent)) => {
+        let finding = Box::pin(self.inquiry(address).start()).await?;
+        let (position, head) = self.learn(finding);
+        match (self.start, head) {
+            (Start::Inherited(parent), Some(head)) => {
                 self.gap(GapReason::Split, Position::in_child(head, parent))
             }
-            (Some(head), _) => drop(self.publish(Batch::default(), Position::at(head), false)),
-            (None, _) => {}
+            _ => {
+                self.publish(Batch::default(), position, false);
+                self.last_version_id = head.and_then(|head| head.last_version_id);
+                self.has_just_started = true;
+            }
         }
+        self.remember(address, head);
         // If the feed has just merged into another, it is stopped here and opens no call.
         tokio::task::yield_now().await;
         Ok(())
     }
 
-    fn may_be_a_child(&self) -> bool {
-        self.context.router.current().is_none_or(|map| map.may_be_a_child(self.id.shard.id))
-    }
-
     async fn look_for_election(&mut self, address: &Address, position: Position) -> Result<()> {
-        let inquiry = self.inquiry(address);
-        let head = self.checked(inquiry.head().await)?;
-        if let Some(position) = head.and_then(|head| position.after_election(head)) {
-            inquiry.check_not_deposed().await?;
+        let finding = Box::pin(self.inquiry(address).election(position)).await?;
+        if let (Some(position), head) = self.learn(finding) {
             self.gap(GapReason::Rewound, position);
+            self.remember(address, head);
         }
         Ok(())
     }
@@ -151,6 +209,7 @@ impl Source for Feed {
     }
 
     async fn prepare(&mut self, address: &Address) -> Result<Opening> {
+        (self.rights, self.has_just_started) = (Rights::default(), false);
         match self.position() {
             None => self.find_start(address).await?,
             Some(position) if position.lineage != Lineage::Plain => {
@@ -158,21 +217,29 @@ impl Source for Feed {
             }
             Some(_) => {}
         }
-        let start_offset_exclusive =
-            self.position().filter(|_| !self.fresh).map(|position| position.offset);
+        let position = self.position().expect("it has just been found");
+        // A resumed call gets no answer while the shard is idle, so nothing shows that it has
+        // reached the server, and it cannot vouch for a jump. A call from the shard's end is
+        // answered at once. It is replaced by a resumed one unless that end is our position.
+        let expects_jumps = position.lineage == Lineage::Plain && (self.has_holes || self.replays);
+        self.from_the_end = self.is_opening || (self.is_quiet && expects_jumps);
         let request = frame::encode(&NotificationsRequest {
             shard: self.id.shard.id,
-            start_offset_exclusive,
+            start_offset_exclusive: Some(position.offset).filter(|_| !self.from_the_end),
         });
-        Ok(Opening { request, prompt: start_offset_exclusive.is_none() })
+        Ok(Opening { request, prompt: self.is_opening })
     }
 
     async fn follow(&mut self, address: &Address, mut call: Call, first: Option<Bytes>) -> Ending {
-        self.converse(address, &mut call, first).await.unwrap_or_else(Ending::Failed)
+        let conversation = Conversation::new(self, address, &call);
+        conversation.run(&mut call, first).await.unwrap_or_else(Ending::Failed)
     }
 
     fn report(&mut self, signal: Signal) {
-        self.troubled |= matches!(signal, Signal::Trouble(_));
+        if let Signal::Trouble(_) = signal {
+            self.troubled = true;
+            self.confirmation.iter_mut().for_each(|it| it.has_failed = true);
+        }
         self.context.hub.report(self.id, &signal);
     }
 

@@ -1,0 +1,158 @@
+//! A place in a shard's history, and how the shard describes its own.
+
+/// Where a feed, or a consumer, stands in one shard's history.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Position {
+    /// Calls resume after this offset.
+    pub(crate) offset: i64,
+    /// The offset up to which history is accounted for. It is ahead of `offset` only after a split,
+    /// while batches that a gap already covers are being passed on.
+    pub(crate) mark: i64,
+    /// The timestamp of the last batch up to `mark`: 0 if there is none, `None` if it is not known.
+    pub(crate) timestamp: Option<u64>,
+    /// Whether that millisecond was seen to be over, so that no later batch shares it.
+    pub(crate) sealed: bool,
+    pub(crate) lineage: Lineage,
+    /// The [`Head::reign`] of a leader that was shown to hold this history, or 0. Unless the
+    /// lineage is plain, it is that of the last election which the consumer was told of.
+    pub(crate) reign: u64,
+}
+
+/// How far the shard's offsets can be trusted, from most to least.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Lineage {
+    Plain,
+    /// The child of a split that has not shown yet whether its offsets start again at 0.
+    Child,
+    /// Its offsets have fallen before. If it is such a child, a new leader loses its early writes.
+    Rewound,
+}
+
+/// A shard's own position.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Head {
+    /// The last applied offset, or -1.
+    pub(crate) offset: i64,
+    /// The timestamp of the newest batch, or 0. It is `None` if a write came between the reads, or
+    /// if internal keys cannot be read and that batch is not stored.
+    pub(crate) timestamp: Option<u64>,
+    /// Whether the last entry may be a batch. It is a control entry otherwise.
+    pub(crate) ends_in_batch: bool,
+    /// The leader's term plus the time at which it began. Each election changes it, also one that
+    /// reuses a term's number after a wipe. Without a `term`, it is a hash of the leader's address.
+    pub(crate) reign: u64,
+    /// These two are known only where internal keys can be read.
+    pub(crate) term: Option<Term>,
+    pub(crate) last_version_id: Option<i64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Term {
+    pub(crate) number: i64,
+    /// By the leader's clock, like the timestamps of its batches.
+    pub(crate) began: u64,
+}
+
+/// What identifies a batch.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Stamp {
+    pub(crate) offset: i64,
+    pub(crate) timestamp: u64,
+    /// Whether it bears another shard's id, as those do that a child inherits.
+    pub(crate) inherited: bool,
+}
+
+impl Position {
+    pub(crate) fn at(head: Head) -> Self {
+        let Head { offset, timestamp, reign, .. } = head;
+        let sealed = timestamp.is_some_and(|timestamp| timestamp == 0 || !head.ends_in_batch);
+        Self { offset, mark: offset, timestamp, sealed, lineage: Lineage::Plain, reign }
+    }
+
+    /// Before all that a shard has stored, after its offsets have fallen to some unknown place.
+    pub(crate) fn from_the_start(head: Head) -> Self {
+        let start = Self::at(Head { offset: -1, timestamp: None, ..head });
+        Self { lineage: Lineage::Rewound, ..start }
+    }
+
+    /// Where to start in a shard that took over from one that was followed up to `parent`.
+    pub(crate) fn in_child(head: Head, parent: Option<i64>) -> Self {
+        let child = Self { lineage: Lineage::Child, ..Self::at(head) };
+        match parent {
+            Some(parent) if head.offset < parent => child.rewound_to(head),
+            Some(parent) => Self { offset: parent, ..child },
+            None => child,
+        }
+    }
+
+    /// All that a rewound child has written is new to us, so it is followed from its start.
+    pub(crate) fn rewound_to(self, head: Head) -> Self {
+        let offset = if self.lineage == Lineage::Child { -1 } else { head.offset };
+        Self { offset, lineage: Lineage::Rewound, ..Self::at(head) }
+    }
+
+    /// At the shard's end, with no change in what is known of its offsets.
+    pub(crate) fn moved_to(self, head: Head) -> Self {
+        Self { lineage: self.lineage, reign: self.reign, ..Self::at(head) }.led_by(head)
+    }
+
+    /// The same place, which the leader that gave `head` has been shown to hold.
+    pub(crate) fn led_by(self, head: Head) -> Self {
+        let is_proof = self.lineage == Lineage::Plain && head.term.is_some();
+        if is_proof { Self { reign: head.reign, ..self } } else { self }
+    }
+
+    /// The same place in a shard that is known not to be the child of a split.
+    pub(crate) fn plain(self) -> Self {
+        Self { lineage: Lineage::Plain, ..self }
+    }
+
+    /// Where to go on after a gap, if the shard has had an election. The child of an idle split
+    /// does not replicate its early writes, so a new leader lacks them, and nothing else shows it.
+    pub(crate) fn after_election(self, head: Head) -> Option<Self> {
+        match self.lineage {
+            _ if self.reign == head.reign => None,
+            Lineage::Plain => None,
+            Lineage::Child if head.offset < self.mark => Some(self.rewound_to(head)),
+            Lineage::Child => Some(Self { reign: head.reign, ..self }),
+            // The offset that such a child tells without internal keys is its parent's last.
+            Lineage::Rewound if head.term.is_none() => Some(Self { reign: head.reign, ..self }),
+            Lineage::Rewound => {
+                Some(Self { offset: self.offset.min(head.offset), ..self.rewound_to(head) })
+            }
+        }
+    }
+
+    /// After `batch`, if nothing speaks against it.
+    pub(crate) fn after(self, batch: Stamp) -> Self {
+        if batch.offset <= self.mark {
+            return Self { offset: batch.offset, ..self };
+        }
+        let (offset, timestamp) = (batch.offset, Some(batch.timestamp));
+        let after = Self { offset, mark: offset, timestamp, sealed: false, ..self };
+        if self.lineage == Lineage::Child { after.plain() } else { after }
+    }
+
+    /// Whether two feeds stand at the same place, though one may know more of it than the other.
+    pub(crate) fn coincides_with(self, other: Self) -> bool {
+        let same_reign =
+            self.reign == other.reign || self.lineage.min(other.lineage) == Lineage::Plain;
+        let place = |it: Self| (it.offset, it.mark, it.timestamp);
+        same_reign && place(self) == place(other)
+    }
+
+    /// Whether `batch`, which should be from before this position, was written after it.
+    pub(crate) fn predates(self, batch: Stamp) -> bool {
+        self.timestamp.is_some_and(|ours| ours < batch.timestamp)
+    }
+
+    pub(crate) fn contradicts(self, timestamp: Option<u64>) -> bool {
+        self.timestamp.zip(timestamp).is_some_and(|(ours, theirs)| ours != theirs)
+    }
+
+    /// Whether `last`, the last batch stored up to the mark, is of another history. A child keeps
+    /// only some of its parent's batches, so an inherited one may be older than ours.
+    pub(crate) fn is_refuted_by(self, last: Stamp) -> bool {
+        if last.inherited { self.predates(last) } else { self.contradicts(Some(last.timestamp)) }
+    }
+}
