@@ -10,7 +10,7 @@ use fastrand::Rng;
 use oxeye_testkit::internal::RawClient;
 use oxeye_testkit::internal::proto::internal::{notification_key, notification_offset};
 use oxeye_testkit::internal::proto::messages::RangeRequest;
-use oxeye_testkit::{Backup, Calls, Cluster, Code, Cut, Method, Reason, Split, Status};
+use oxeye_testkit::{Backup, Calls, Cluster, Code, Cut, Method, Proxy, Reason, Split, Status};
 use tokio::time::sleep;
 
 use crate::world::{Change, World};
@@ -32,7 +32,9 @@ faults! {
     // Of calls.
     Mute NeverAnswer Cut CutLater Refuse Delay HoldReplies DropReply
     // Of connections.
-    Forget MuteConnections Close GoAway RefuseConnections Freeze
+    Forget MuteConnections Close GoAway RefuseConnections Freeze SlowLink
+    // Of a gateway.
+    DenyKeys HideKeys
     // Of nodes and leaders.
     Move Election Kill CutOff StaleView Uninitialize
     // Of the store.
@@ -46,17 +48,42 @@ impl Fault {
     }
 
     /// Whether it can keep a shard's leader from answering a read.
-    fn hides_leaders(self) -> bool {
+    pub(crate) fn hides_leaders(self) -> bool {
         use Fault::{ControlEntry, CutOff, ExpireSessions, Move, Restore, StaleView, Trim, Wipe};
         !matches!(
             self,
             Move | CutOff | StaleView | ControlEntry | ExpireSessions | Trim | Wipe | Restore
-        )
+        ) && !self.withholds_keys()
+    }
+
+    pub(crate) fn withholds_keys(self) -> bool {
+        matches!(self, Self::DenyKeys | Self::HideKeys)
     }
 
     fn breaks_history(self) -> bool {
         matches!(self, Self::Trim | Self::BusySplit | Self::IdleSplit | Self::Wipe | Self::Restore)
     }
+
+    fn leaves_calls_alone(self) -> bool {
+        matches!(self, Self::ControlEntry | Self::ExpireSessions | Self::Trim)
+            || self.withholds_keys()
+    }
+}
+
+/// Draws one run's few of `faults`, which reaches deeper than all of them at once. Half of the runs
+/// keep history whole, so that no gap can hide a loss, and some do nothing to calls but mute them.
+pub(crate) fn draw(rng: &mut Rng, faults: &[Fault]) -> Vec<Fault> {
+    let (share, keeps_history, mutes) = (rng.f64() * 0.6 + 0.1, rng.bool(), rng.u8(..16) == 0);
+    let drawn = |fault: &Fault| match fault {
+        Fault::Mute if mutes => true,
+        _ if keeps_history && fault.breaks_history() => false,
+        _ => rng.f64() < share && (!mutes || fault.leaves_calls_alone()),
+    };
+    faults.iter().copied().filter(drawn).collect()
+}
+
+pub(crate) fn only_mute(faults: &[Fault]) -> bool {
+    faults.iter().all(|fault| *fault == Fault::Mute || fault.leaves_calls_alone())
 }
 
 const MOST_SHARDS: usize = 5;
@@ -67,6 +94,8 @@ enum Sequel {
     Lift(oxeye_testkit::Fault),
     Accept(usize),
     Thaw(usize),
+    SpeedUp(usize),
+    ShowKeys,
     Elect(i64),
     FailOver(usize),
     Recover(usize),
@@ -80,23 +109,20 @@ struct Storm<'a> {
     /// The children of idle splits, which Oxia cannot split again.
     rewound: BTreeSet<i64>,
     can_hide_leaders: bool,
+    cut_off: Option<usize>,
+    /// What withholds internal keys on each node, while something does.
+    gateway: Vec<oxeye_testkit::Fault>,
     /// How many shards there were at the start.
     first_shards: i64,
 }
 
 /// Rages for 5 to 60 s. Muted calls and dead connections stay as they are afterwards, for the
-/// client to find.
-///
-/// Each run draws its own few of `faults`, which reaches deeper than all of them at once. Half of
-/// the runs keep history whole, so that no gap can hide a loss.
-pub(crate) async fn storm(world: &World, faults: &[Fault]) {
-    let mut rng = world.rng();
-    let (share, keeps_history) = (rng.f64() * 0.6 + 0.1, rng.bool());
-    let drawn = |fault: &Fault| rng.f64() < share && !(keeps_history && fault.breaks_history());
-    let faults: Vec<_> = faults.iter().copied().filter(drawn).collect();
+/// client to find, and a gateway may go on withholding internal keys.
+pub(crate) async fn storm(world: &World) {
+    let (mut rng, faults) = (world.rng(), &world.faults);
     let end = Duration::from_secs(rng.choice([5, 10, 10, 10, 20, 20, 20, 60]).unwrap());
     let longest_pause = rng.choice([2000, 5000, 12_000]).unwrap();
-    world.note(format_args!("storm until {end:?}: {faults:?}"));
+    world.note(format_args!("storm until {end:?}: {faults:?} on {:?}", world.protocol));
 
     let can_hide_leaders = world.given_addresses < 3 || faults.iter().any(|it| it.hides_leaders());
     let first_shards = world.cluster().await.shards().len() as i64;
@@ -108,7 +134,13 @@ pub(crate) async fn storm(world: &World, faults: &[Fault]) {
         rewound: BTreeSet::new(),
         first_shards,
         can_hide_leaders,
+        cut_off: None,
+        gateway: Vec::new(),
     };
+    if let Some(&fault) = faults.iter().find(|it| it.withholds_keys()).filter(|_| storm.rng.bool())
+    {
+        storm.strike(&mut *world.cluster().await, fault).await;
+    }
     world.record_shards(&*world.cluster().await);
     let mut next = storm.span(longest_pause);
     while world.now() < end {
@@ -118,7 +150,7 @@ pub(crate) async fn storm(world: &World, faults: &[Fault]) {
         storm.follow_up(&mut cluster, world.now());
         if world.now() >= next {
             next = world.now() + storm.span(longest_pause);
-            if let Some(&fault) = storm.rng.choice(&faults) {
+            if let Some(&fault) = storm.rng.choice(faults) {
                 world.count("faults");
                 storm.strike(&mut cluster, fault).await;
                 world.record_shards(&cluster);
@@ -157,6 +189,11 @@ impl Storm<'_> {
             Sequel::Lift(fault) => fault.lift(),
             Sequel::Accept(node) => cluster.node(node).accept_connections().unwrap(),
             Sequel::Thaw(node) => cluster.node(node).thaw(),
+            Sequel::SpeedUp(node) => cluster.node(node).limit_bandwidth(None),
+            Sequel::ShowKeys => {
+                self.gateway.drain(..).for_each(|fault| fault.lift());
+                self.world.end(Change::KeysWithheld);
+            }
             Sequel::Elect(shard) if before.contains(&(shard, None)) => self.elect(cluster, shard),
             Sequel::Elect(_) => {}
             Sequel::FailOver(node) => {
@@ -166,7 +203,12 @@ impl Storm<'_> {
                     self.world.record(Change::Election, cluster.hashes(shard));
                 }
             }
-            Sequel::Recover(node) => cluster.recover(node).unwrap(),
+            Sequel::Recover(node) => {
+                cluster.recover(node).unwrap();
+                if self.cut_off.take_if(|cut_off| *cut_off == node).is_some() {
+                    self.world.end(Change::HiddenSuccessor);
+                }
+            }
         }
         for (shard, leader) in leaders(cluster).into_iter().filter(|now| !before.contains(now)) {
             self.world.note(format_args!("! shard {shard} is led by {leader:?}"));
@@ -185,6 +227,7 @@ impl Storm<'_> {
         let any = self.rng.usize(..cluster.nodes().len());
         let node = cluster.leader(shard).filter(|_| self.rng.u8(..4) > 0).unwrap_or(any);
         self.world.note(format_args!("! {fault:?}, shard {shard} or node {node}"));
+        self.world.strikes.borrow_mut().push((self.world.now(), fault));
         let proxy = cluster.node(node);
         match fault {
             Fault::Mute
@@ -208,6 +251,22 @@ impl Storm<'_> {
                 proxy.freeze();
                 self.after(40_000, Sequel::Thaw(node));
             }
+            Fault::SlowLink => {
+                proxy.limit_bandwidth(self.rng.choice([100, 1000, 10_000]));
+                self.after(40_000, Sequel::SpeedUp(node));
+            }
+            Fault::DenyKeys | Fault::HideKeys if !self.gateway.is_empty() => {}
+            Fault::DenyKeys | Fault::HideKeys => {
+                let withhold = match fault {
+                    Fault::DenyKeys => Proxy::deny_internal_keys,
+                    _ => Proxy::hide_internal_keys,
+                };
+                self.gateway = cluster.nodes().iter().map(withhold).collect();
+                self.world.begin(Change::KeysWithheld, 0..=u32::MAX);
+                if self.rng.bool() {
+                    self.after(40_000, Sequel::ShowKeys);
+                }
+            }
             Fault::Move => {
                 self.elect(cluster, shard);
                 self.world
@@ -224,9 +283,11 @@ impl Storm<'_> {
                 match fault {
                     Fault::Kill => cluster.kill(node),
                     Fault::CutOff => {
-                        if self.can_hide_leaders {
-                            self.world.record(Change::HiddenSuccessor, 0..=u32::MAX);
+                        let led = leaders(cluster).into_iter().filter(|it| it.1 == Some(node));
+                        for (shard, _) in led.filter(|_| self.can_hide_leaders) {
+                            self.world.begin(Change::HiddenSuccessor, cluster.hashes(shard));
                         }
+                        self.cut_off = Some(node);
                         cluster.cut_off(node).unwrap();
                     }
                     Fault::StaleView => cluster.keep_stale_view(node),
@@ -302,6 +363,11 @@ impl Storm<'_> {
             cluster.leader(shard).is_some_and(|node| cluster.healthy_nodes().contains(&node));
         let can_split =
             is_led && !self.rewound.contains(&shard) && cluster.shards().len() < MOST_SHARDS;
+        let restarts = matches!(fault, Fault::Restart | Fault::Wipe)
+            || (fault == Fault::Restore && self.backup.is_some());
+        if restarts && self.cut_off.take().is_some() {
+            world.end(Change::HiddenSuccessor);
+        }
         match fault {
             Fault::ControlEntry if is_led => {
                 let offset = cluster.store().append_control_entry(shard);

@@ -2,10 +2,12 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
+use std::time::Duration;
 
-use futures_util::future::join_all;
+use futures_util::future::{join, join_all};
 use oxeye::{Client, ErrorKind, Version};
 use porcupine_rs::{Model, Operation, check_operations};
+use tokio::time::sleep;
 
 use crate::faults::Fault;
 use crate::runner::explore;
@@ -114,8 +116,11 @@ struct History {
 /// With `resend`, every write is marked as safe to repeat, which these are not.
 async fn violation(world: &World, resend: bool) -> Option<Vec<Operation<Register>>> {
     let (history, clients) = (History::default(), [world.client().await, world.client().await]);
-    join_all((0..4).map(|caller| history.call(world, &clients[caller % 2], resend))).await;
-    history.by_key.into_inner().into_values().find(|history| !check_operations(history))
+    let callers = (0..4).map(|caller| history.call(world, &clients[caller % 2], resend));
+    let (history, clients) = (&history, &clients);
+    let after_the_storm = clients.iter().map(|client| history.succeed(world, client));
+    join(join_all(callers), world.recover_requests("requests", join_all(after_the_storm))).await;
+    history.by_key.take().into_values().find(|history| !check_operations(history))
 }
 
 impl History {
@@ -124,52 +129,72 @@ impl History {
     }
 
     async fn call(&self, world: &World, client: &Client, resend: bool) {
-        let mut rng = world.rng();
-        let mut last_seen: Option<(String, u32, i64)> = None;
+        let (mut rng, mut last_seen) = (world.rng(), None);
         while world.pause(&mut rng, 2000).await {
-            let number = self.started.replace(self.started.get() + 1);
-            let key = format!("/register/{}", number / OPERATIONS_PER_KEY);
-            let known = last_seen.take().filter(|(seen, ..)| *seen == key);
-            let mut see = |value, version: &Version| {
-                last_seen = Some((key.clone(), value, version.id));
-                version.modifications
-            };
-            let call_time = self.tick();
-            let step = match rng.u8(..8) {
-                0..3 => client.get(&key).await.ok().map(|record| {
-                    Step::Get(record.map(|record| {
-                        let value = str::from_utf8(&record.value).unwrap().parse().unwrap();
-                        Content { value, modifications: see(value, &record.version) }
-                    }))
-                }),
-                3 => {
-                    let delete = client.delete(&key);
-                    outcome(if resend { delete.repeatable() } else { delete }.await)
-                        .map(Step::Delete)
-                }
-                kind => {
-                    let put = client.put(&key, number.to_string());
-                    let (condition, put) = match (kind, known) {
-                        (4, _) => (Condition::Always, put),
-                        (_, Some((_, value, id))) => (Condition::Value(value), put.if_version(id)),
-                        (_, None) => (Condition::Absent, put.if_absent()),
-                    };
-                    let reply = if resend { put.repeatable() } else { put }.await;
-                    outcome(reply.map(|put| see(number, &put.version)))
-                        .map(|outcome| Step::Put(condition, number, outcome))
-                }
-            };
-            world.note(format_args!("{key} #{number}: {step:?}"));
-            let Some(op) = step else { continue };
-            // A write of unknown outcome may take effect at any later time, or after all others.
-            let is_open =
-                matches!(op, Step::Put(.., Outcome::Unknown) | Step::Delete(Outcome::Unknown));
-            world.count(if is_open { "unknown outcomes" } else { "known outcomes" });
-            let return_time = if is_open { i64::MAX } else { self.tick() };
-            let operation =
-                Operation { client_id: None, call_time, return_time, op, metadata: None };
-            self.by_key.borrow_mut().entry(key).or_default().push(operation);
+            self.operate(world, client, rng.u8(..8), resend, &mut last_seen).await;
         }
+    }
+
+    /// Tries a get, and then a put, until each has succeeded.
+    async fn succeed(&self, world: &World, client: &Client) {
+        for kind in [0, 4] {
+            while !self.operate(world, client, kind, false, &mut None).await {
+                sleep(Duration::from_millis(200)).await;
+            }
+        }
+    }
+
+    /// Makes one operation, and says whether its outcome is known. `last_seen` is the caller's last
+    /// key, value and version id.
+    async fn operate(
+        &self,
+        world: &World,
+        client: &Client,
+        kind: u8,
+        resend: bool,
+        last_seen: &mut Option<(String, u32, i64)>,
+    ) -> bool {
+        let number = self.started.replace(self.started.get() + 1);
+        let key = format!("/register/{}", number / OPERATIONS_PER_KEY);
+        let known = last_seen.take().filter(|(seen, ..)| *seen == key);
+        let mut see = |value, version: &Version| {
+            *last_seen = Some((key.clone(), value, version.id));
+            version.modifications
+        };
+        let call_time = self.tick();
+        let step = match kind {
+            0..3 => client.get(&key).await.ok().map(|record| {
+                Step::Get(record.map(|record| {
+                    let value = str::from_utf8(&record.value).unwrap().parse().unwrap();
+                    Content { value, modifications: see(value, &record.version) }
+                }))
+            }),
+            3 => {
+                let delete = client.delete(&key);
+                outcome(if resend { delete.repeatable() } else { delete }.await).map(Step::Delete)
+            }
+            kind => {
+                let put = client.put(&key, number.to_string());
+                let (condition, put) = match (kind, known) {
+                    (4, _) => (Condition::Always, put),
+                    (_, Some((_, value, id))) => (Condition::Value(value), put.if_version(id)),
+                    (_, None) => (Condition::Absent, put.if_absent()),
+                };
+                let reply = if resend { put.repeatable() } else { put }.await;
+                outcome(reply.map(|put| see(number, &put.version)))
+                    .map(|outcome| Step::Put(condition, number, outcome))
+            }
+        };
+        world.note(format_args!("{key} #{number}: {step:?}"));
+        let Some(op) = step else { return false };
+        // A write of unknown outcome may take effect at any later time, or after all others.
+        let is_open =
+            matches!(op, Step::Put(.., Outcome::Unknown) | Step::Delete(Outcome::Unknown));
+        world.count(if is_open { "unknown outcomes" } else { "known outcomes" });
+        let return_time = if is_open { i64::MAX } else { self.tick() };
+        let operation = Operation { client_id: None, call_time, return_time, op, metadata: None };
+        self.by_key.borrow_mut().entry(key).or_default().push(operation);
+        !is_open
     }
 }
 

@@ -9,6 +9,7 @@ mod linearizability;
 mod locks;
 mod mirrors;
 mod notifications;
+mod ranges;
 mod regressions;
 mod runner;
 mod sequences;

@@ -45,8 +45,8 @@ fn the_old_state_of_a_deposed_leader_is_no_gap() {
 
         let at_deposed = cluster.node(0).new_calls(Method::GetNotifications);
         cut_assignments(cluster);
-        at_deposed.wait_for(1).await;
         assert_eq!(told(&mut events).await, [""; 0]);
+        assert_eq!(at_deposed.count(), 0);
         client.put("b", "").await.unwrap();
         assert_eq!(told(&mut events).await, ["b"]);
     });
@@ -72,9 +72,9 @@ fn assignments_from_before_a_split_do_not_repeat_its_gaps() {
         cluster.split(0, Split::Busy { replayed: 0 });
         assert_eq!(told(&mut events).await, ["split", "split"]);
 
-        let to_parent = cluster.node(0).new_calls(Method::ALL).shard(0);
+        let to_stale_node = cluster.node(0).new_calls(Method::GetShardAssignments);
         cut_assignments(cluster);
-        to_parent.wait_for(1).await;
+        to_stale_node.wait_for(1).await;
         client.put("a", "").await.unwrap();
         assert_eq!(told(&mut events).await, ["a"]);
     });
@@ -225,7 +225,7 @@ fn a_mirror_does_not_believe_a_deposed_leader_while_it_follows_the_successor() {
         let newer = [1, 2].map(|n| cluster.node(n).new_calls(Method::GetShardAssignments).mute());
         cut_assignments(cluster);
         sleep(Duration::from_secs(15)).await;
-        assert_eq!(client.shards()[0].leader.as_deref(), Some(cluster.node(0).address()));
+        assert_eq!(client.shards()[0].leader.as_deref(), Some(cluster.node(1).address()));
         writer.put("b", "").await.unwrap();
         sleep(Duration::from_secs(15)).await;
         newer.iter().for_each(|fault| fault.lift());

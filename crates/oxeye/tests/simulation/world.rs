@@ -8,28 +8,36 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use oxeye::{Client, ClientBuilder};
-use oxeye_testkit::{Cluster, KeyOrder, Method, Network, TestServer};
+use oxeye_testkit::{Cluster, KeyOrder, Method, Network, Protocol, TestServer};
 use tokio::sync::{Mutex, MutexGuard};
 use tokio::time::{Instant, sleep, timeout_at};
 use tokio_util::sync::CancellationToken;
 
 use crate::faults::{self, Fault};
 
-/// How long after the storm everything must work again. The longest backoff is 60 s, a dead
-/// connection takes 20 s to find, and a request on it 30 s to time out.
-const RECOVERY: Duration = Duration::from_secs(120);
+/// How long after the storm everything must work again.
+const RECOVERY: Duration = Duration::from_secs(30);
+/// The same, if all that a client has to find is muted calls.
+const RECOVERY_FROM_MUTES: Duration = Duration::from_secs(10);
+const REQUEST_TIMEOUTS: [u64; 3] = [2, 10, 30];
 
 pub(crate) struct World {
     network: Network,
     addresses: Vec<String>,
     /// How many of the addresses each client is given.
     pub(crate) given_addresses: usize,
+    /// What the storm draws from.
+    pub(crate) faults: Vec<Fault>,
+    pub(crate) protocol: Protocol,
+    pub(crate) key_order: KeyOrder,
     cluster: Mutex<Cluster>,
     start: Instant,
     rng: RefCell<Rng>,
     calm: CancellationToken,
     calm_at: Cell<Option<Instant>>,
     upheavals: RefCell<Vec<Upheaval>>,
+    /// Each fault that has struck, with its time.
+    pub(crate) strikes: RefCell<Vec<(Duration, Fault)>>,
     /// Every shard there has been. After a wipe, an id can come back with other hashes.
     shards: RefCell<BTreeSet<(i64, u32, u32)>>,
     /// Kept until the end, so that only `close` can have ended their tasks and calls.
@@ -42,6 +50,8 @@ pub(crate) struct World {
 #[derive(Clone, Debug)]
 pub(crate) struct Upheaval {
     pub(crate) at: Duration,
+    /// When it was over. Most take no time.
+    pub(crate) until: Duration,
     pub(crate) hashes: RangeInclusive<u32>,
     pub(crate) kind: Change,
 }
@@ -64,6 +74,8 @@ pub(crate) enum Change {
     /// A leader was cut off while clients may have had no way to learn of its successor. Its old
     /// state then looks exactly like a restored backup.
     HiddenSuccessor,
+    /// Internal keys were refused or hidden.
+    KeysWithheld,
     /// A wipe or a restore: what was written from `since` on is gone.
     Erase {
         since: Duration,
@@ -95,11 +107,11 @@ impl World {
         workload: &impl AsyncFn(&World),
     ) -> Report {
         oxeye_testkit::simulate(seed, async |network| {
-            let world = Self::new(seed, network, verbose).await;
+            let world = Self::new(seed, faults, network, verbose).await;
             let _logs = verbose.then(|| world.print_logs());
             let tasks = alive_tasks().await;
             let storm = async {
-                faults::storm(&world, faults).await;
+                faults::storm(&world).await;
                 world.note("calm");
                 world.calm_at.set(Some(Instant::now()));
                 world.calm.cancel();
@@ -109,11 +121,16 @@ impl World {
         })
     }
 
-    async fn new(seed: u64, network: Network, verbose: bool) -> Self {
+    async fn new(seed: u64, faults: &[Fault], network: Network, verbose: bool) -> Self {
         let (mut rng, start) = (Rng::with_seed(seed), Instant::now());
         let order = if rng.bool() { KeyOrder::Hierarchical } else { KeyOrder::Natural };
         let builder = TestServer::builder().network(&network).shards(rng.u32(1..=3));
-        let cluster = builder.key_order(order).start_cluster(3).await.unwrap();
+        let protocol = rng.choice([Protocol::V0_17_1, Protocol::V0_17_1, Protocol::Newer]).unwrap();
+        let mut builder = builder.key_order(order).protocol(protocol);
+        if protocol == Protocol::Newer && rng.bool() {
+            builder = builder.confirm_resumed_calls();
+        }
+        let cluster = builder.start_cluster(3).await.unwrap();
         cluster.send_hints(rng.u8(..4) > 0);
         for node in cluster.nodes() {
             let latency = Duration::from_millis(rng.choice([0, 1, 5, 20]).unwrap());
@@ -124,12 +141,16 @@ impl World {
             network,
             addresses: cluster.addresses(),
             given_addresses: rng.choice([1, 2, 3, 3]).unwrap(),
+            faults: faults::draw(&mut rng, faults),
+            protocol,
+            key_order: order,
             cluster: Mutex::new(cluster),
             start,
             rng: RefCell::new(rng),
             calm: CancellationToken::new(),
             calm_at: Cell::default(),
             upheavals: RefCell::default(),
+            strikes: RefCell::default(),
             shards: RefCell::default(),
             clients: RefCell::default(),
             report: RefCell::default(),
@@ -187,7 +208,20 @@ impl World {
     }
 
     pub(crate) fn record(&self, kind: Change, hashes: RangeInclusive<u32>) {
-        self.upheavals.borrow_mut().push(Upheaval { at: self.now(), hashes, kind });
+        let at = self.now();
+        self.upheavals.borrow_mut().push(Upheaval { at, until: at, hashes, kind });
+    }
+
+    /// Records a change that lasts until [`end`](Self::end) is called for its kind.
+    pub(crate) fn begin(&self, kind: Change, hashes: RangeInclusive<u32>) {
+        let (at, until) = (self.now(), Duration::MAX);
+        self.upheavals.borrow_mut().push(Upheaval { at, until, hashes, kind });
+    }
+
+    pub(crate) fn end(&self, kind: Change) {
+        for upheaval in self.upheavals.borrow_mut().iter_mut().filter(|it| it.kind == kind) {
+            upheaval.until = upheaval.until.min(self.now());
+        }
     }
 
     pub(crate) fn record_shards(&self, cluster: &Cluster) {
@@ -221,12 +255,34 @@ impl World {
 
     /// Waits for the calm and then for `recovery`, which must end within [`RECOVERY`] of it.
     pub(crate) async fn recover<T>(&self, what: &str, recovery: impl Future<Output = T>) -> T {
-        self.calm().await;
-        let calm_at = self.calm_at.get().unwrap();
-        let outcome = timeout_at(calm_at + RECOVERY, recovery).await;
+        let outcome = self.after_calm(RECOVERY, what, recovery).await;
         let slowest = &mut self.report.borrow_mut().slowest_recovery;
-        *slowest = calm_at.elapsed().max(*slowest);
-        outcome.unwrap_or_else(|_| panic!("{RECOVERY:?} after the storm, still waiting for {what}"))
+        *slowest = self.calm_at.get().unwrap().elapsed().max(*slowest);
+        outcome
+    }
+
+    /// The same for what needs nothing but subscriptions, which find a muted call sooner.
+    pub(crate) async fn recover_delivery<T>(&self, recovery: impl Future<Output = T>) -> T {
+        let limit = if faults::only_mute(&self.faults) { RECOVERY_FROM_MUTES } else { RECOVERY };
+        self.recover("delivery", self.after_calm(limit, "delivery", recovery)).await
+    }
+
+    /// The same for what needs requests. One that went into a muted call has to time out first,
+    /// since a write may not be sent twice.
+    pub(crate) async fn recover_requests<T>(&self, what: &str, work: impl Future<Output = T>) -> T {
+        let longest = Duration::from_secs(REQUEST_TIMEOUTS[2]);
+        self.calm().await;
+        let has_muted = self.strikes.borrow().iter().any(|(_, fault)| *fault == Fault::Mute);
+        match has_muted {
+            true => self.after_calm(RECOVERY + longest, what, work).await,
+            false => self.recover(what, work).await,
+        }
+    }
+
+    async fn after_calm<T>(&self, limit: Duration, what: &str, work: impl Future<Output = T>) -> T {
+        self.calm().await;
+        let outcome = timeout_at(self.calm_at.get().unwrap() + limit, work).await;
+        outcome.unwrap_or_else(|_| panic!("{limit:?} after the storm, still waiting for {what}"))
     }
 
     /// Options for a client of the cluster, drawn at random.
@@ -235,16 +291,23 @@ impl World {
         let mut addresses = self.addresses.clone();
         rng.shuffle(&mut addresses);
         let max_age = Duration::from_secs(rng.choice([4, 20, 600, 600]).unwrap());
-        let builder = Client::builder(addresses[..self.given_addresses].join(","))
+        let mut builder = Client::builder(addresses[..self.given_addresses].join(","))
             .connector(self.network.connector())
             .random_seed(rng.u64(..))
             .lazy()
             .subscription_max_age(max_age)
-            .request_timeout(Duration::from_secs(rng.choice([2, 10, 30]).unwrap()))
+            .request_timeout(Duration::from_secs(rng.choice(REQUEST_TIMEOUTS).unwrap()))
             .subscription_buffer_bytes(rng.choice([1, 1000, 4 << 20]).unwrap())
             .max_batch_operations(rng.choice([1, 3, 1000]).unwrap())
             .write_batches_in_flight(rng.choice([1, 4]).unwrap());
-        if max_age.as_secs() <= 20 && rng.u8(..4) == 0 {
+        if self.faults.iter().any(|fault| fault.withholds_keys()) {
+            builder = builder.key_order(match self.key_order {
+                KeyOrder::Natural => oxeye::KeyOrder::Natural,
+                _ => oxeye::KeyOrder::Hierarchical,
+            });
+        }
+        // Without checks only its age ends a muted call, so that has to fit into the recovery.
+        if max_age < RECOVERY_FROM_MUTES && rng.u8(..2) == 0 {
             builder.disable_liveness_checks()
         } else {
             builder

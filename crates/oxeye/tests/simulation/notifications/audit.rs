@@ -68,6 +68,7 @@ pub(super) fn check(world: &World, ledger: &Ledger<'_>, seen: &Seen) -> Verdict 
         items.push(Item { at: *at, event, write });
     }
     let audit = Audit { world, upheavals: &upheavals, items };
+    audit.check_versions()?;
     audit.check_order()?;
     audit.check_repeats()?;
     audit.check_causes()?;
@@ -96,26 +97,16 @@ impl Audit<'_> {
         })
     }
 
-    /// Whether the shard of `write` was erased, written past the subscriber's offset and trimmed up
-    /// to just that offset, or filled up to it with control entries. The next batch then fits, and nothing is left to compare with.
-    fn has_seam(&self, write: &Write) -> bool {
-        let events: Vec<_> = self.items.iter().filter(|item| self.concerns(item, write)).collect();
-        let is_trimmed = |after: Duration, old: &Item<'_>, new: &Item<'_>| {
-            self.upheavals.iter().any(|upheaval| {
-                let (Change::Trim { through } | Change::BareHole { through }) = upheaval.kind
-                else {
-                    return false;
-                };
-                (after..=new.at).contains(&upheaval.at)
-                    && (old.event.offset()..new.event.offset()).contains(&Some(through))
-            })
-        };
-        events.windows(2).any(|pair| {
-            let (Some(old), Some(new)) = (pair[0].write, pair[1].write) else { return false };
-            self.erasures().any(|(_, at)| {
-                (old.sent..=*new.applied.end()).contains(&at) && is_trimmed(at, pair[0], pair[1])
-            })
-        })
+    /// Each event names the version of its put, unless a busy split has replayed that.
+    fn check_versions(&self) -> Verdict {
+        for Item { event, write, .. } in &self.items {
+            let Some(write) = write.filter(|write| !write.has_version_of(event)) else { continue };
+            let replays = |it: &Upheaval| it.kind == Change::BusySplit && touches(it, write);
+            if write.shard() == Some(event.shard()) || !self.upheavals.iter().any(replays) {
+                return Err(format!("{event:?} names another version than {write:?}"));
+            }
+        }
+        Ok(())
     }
 
     /// Between gaps, a shard's offsets never fall.
@@ -141,7 +132,9 @@ impl Audit<'_> {
             let replays = |upheaval: &Upheaval| {
                 let replayed =
                     upheaval.kind == Change::BusySplit && *write.applied.start() <= upheaval.at;
-                upheaval.at <= item.at && (replayed || upheaval.kind.rewinds())
+                upheaval.at <= item.at
+                    && touches(upheaval, write)
+                    && (replayed || upheaval.kind.rewinds())
             };
             let announced = self.items[first..index].iter().any(|it| self.is_gap_over(it, write));
             if !announced || !self.upheavals.iter().any(replays) {
@@ -163,11 +156,8 @@ impl Audit<'_> {
         }
         let (earliest, latest) = write.applied.clone().into_inner();
         let is_gap = |item: &Item<'_>| item.at >= earliest && self.is_gap_over(item, write);
-        // Where offsets have fallen, a few batches can pass before a check shows it.
-        let may_be_late = self.upheavals.iter().any(|it| it.kind.rewinds() && it.at <= latest);
         let is_later = |item: &Item<'_>| {
-            !may_be_late
-                && self.concerns(item, write)
+            self.concerns(item, write)
                 && item.write.is_some_and(|other| *other.applied.start() > latest)
         };
         match self.items.iter().find(|item| is_gap(item) || is_later(item)) {
@@ -176,7 +166,6 @@ impl Audit<'_> {
             _ if self.erasures().any(|(since, until)| since <= latest && earliest <= until) => {
                 self.world.count("writes erased unseen");
             }
-            _ if self.has_seam(write) => self.world.count("writes behind a seam"),
             next => {
                 return Err(format!("{write:?} is missing before {:?}", next.map(|it| it.event)));
             }
@@ -192,7 +181,7 @@ impl Audit<'_> {
             let is_erased =
                 self.erasures().any(|(since, until)| since < earliest && latest < until);
             let is_told = self.items[index..].iter().any(|it| self.is_gap_over(it, write));
-            if is_erased && !is_told && !self.has_seam(write) {
+            if is_erased && !is_told {
                 return Err(format!("{:?} was erased, and no gap followed", item.event));
             }
         }
@@ -205,26 +194,37 @@ impl Audit<'_> {
         for (index, item) in self.items.iter().enumerate() {
             let &Event::Gap { shard, reason, .. } = item.event else { continue };
             let of_shard = self.items[..index].iter().filter(|it| it.event.shard() == shard);
+            let has_been_rewound = (of_shard.clone())
+                .any(|it| matches!(it.event, Event::Gap { reason: GapReason::Rewound, .. }));
             let passed =
                 of_shard.filter_map(|it| it.write).map(|write| *write.applied.start()).max();
-            let has_gone_back = self.upheavals.iter().any(|it| it.kind == Change::HiddenSuccessor)
-                && self.items[..index].iter().any(|it| {
-                    matches!(*it.event, Event::Gap { shard: id, reason: GapReason::Rewound, .. } if id == shard)
-                });
             let concerns =
                 |it: &Upheaval| it.at <= item.at && self.world.shard_overlaps(shard, &it.hashes);
+            let has_had = |wanted: &dyn Fn(Change) -> bool| {
+                self.upheavals.iter().any(|it| concerns(it) && wanted(it.kind))
+            };
+            let has_gone_back = has_been_rewound && has_had(&|it| it == Change::HiddenSuccessor);
             let is_wary = |it: &Upheaval| it.kind.rewinds() || it.kind == Change::BusySplit;
+            // Without internal keys, a stored batch is the only proof. It has to exist, and its
+            // replay has to get through.
+            let lacks_proof = self.world.faults.iter().any(|fault| fault.hides_leaders())
+                || has_had(&|it| {
+                    it.rewinds() || matches!(it, Change::Trim { .. } | Change::BareHole { .. })
+                });
             let causes = self.upheavals.iter().enumerate().filter(|&(number, upheaval)| {
                 let is_rewound =
                     self.upheavals[..number].iter().any(|it| concerns(it) && is_wary(it));
                 let used =
                     spent.get(&(number, shard, reason == GapReason::Split)).copied().unwrap_or(0);
-                // An election that the same node wins shows only when the call is renewed.
-                let may_be_late = upheaval.kind.rewinds() || upheaval.kind == Change::Election;
-                let is_past = passed > Some(upheaval.at) && !may_be_late;
+                let is_past = match upheaval.kind {
+                    // An election that the same node wins shows only when the call is renewed.
+                    Change::Election | Change::IdleSplit | Change::Erase { .. } => false,
+                    _ => passed > Some(upheaval.until),
+                };
                 let is_spent = match upheaval.kind {
                     // A client can turn to the deposed leader, and back, more than once.
                     Change::HiddenSuccessor => false,
+                    Change::KeysWithheld => !lacks_proof,
                     // It can come between the reads of one check, and pass where that goes on.
                     Change::Trim { .. } => used > 1,
                     _ => used > 0,
@@ -235,21 +235,24 @@ impl Audit<'_> {
                     && (is_again || (!is_spent && !is_past))
                     && explains(upheaval.kind, reason, is_rewound)
             });
-            // A cause that can explain any gap is kept for last.
-            let cause = causes.min_by_key(|(_, it)| it.kind.rewinds()).map(|(number, _)| number);
-            let Some(cause) = cause else {
+            // A cause that is never spent comes first, and one that can explain any gap last.
+            let cause = causes.min_by_key(|(_, it)| (it.at == it.until, it.kind.rewinds()));
+            let Some((cause, Upheaval { kind, .. })) = cause else {
                 return Err(format!("{:?} at {:?} has no cause", item.event, item.at));
             };
-            let is_only_cause = self.upheavals.iter().all(|it| {
-                matches!(it.kind, Change::HiddenSuccessor | Change::Election | Change::EarlyExpiry)
-            });
-            if is_only_cause {
-                self.world.count("gaps only for a hidden successor");
+            match kind {
+                Change::HiddenSuccessor => self.world.count("gaps beside a hidden successor"),
+                Change::KeysWithheld => self.world.count("gaps without internal keys"),
+                _ => {}
             }
             *spent.entry((cause, shard, reason == GapReason::Split)).or_default() += 1;
         }
         Ok(())
     }
+}
+
+fn touches(upheaval: &Upheaval, write: &Write) -> bool {
+    upheaval.hashes.contains(&key_hash(write.key.as_bytes()))
 }
 
 /// Whether `change` can bring about a gap for `reason`.
@@ -262,6 +265,7 @@ fn explains(change: Change, reason: GapReason, is_rewound: bool) -> bool {
         Change::HiddenSuccessor => reason != GapReason::Trimmed,
         // The rewound child of a split loses writes at an election, and nothing shows it.
         Change::Election => is_rewound && reason == GapReason::Rewound,
+        Change::KeysWithheld => matches!(reason, GapReason::Trimmed | GapReason::Unproved),
         Change::EarlyExpiry => false,
     }
 }

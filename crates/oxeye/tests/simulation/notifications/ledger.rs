@@ -10,7 +10,7 @@ use futures_util::future::LocalBoxFuture;
 use oxeye::{Client, Event, PutResult, Result};
 use oxeye_testkit::internal::SIMULATED_EPOCH_MS;
 
-use crate::world::{Change, World};
+use crate::world::{Change, Upheaval, World};
 
 pub(super) const PREFIX: &str = "/watched/";
 
@@ -45,6 +45,21 @@ pub(super) enum Outcome {
 }
 
 impl Write {
+    /// Whether `event`, which tells of this write, names the version that its sender was told. The
+    /// child of a split that replays a put gives it another.
+    pub(super) fn has_version_of(&self, event: &Event) -> bool {
+        match (event, &self.put) {
+            (Event::Created { version_id, .. } | Event::Modified { version_id, .. }, Some(put)) => {
+                put.version.id == *version_id
+            }
+            _ => true,
+        }
+    }
+
+    pub(super) fn shard(&self) -> Option<i64> {
+        self.put.as_ref().map(|put| put.shard)
+    }
+
     pub(super) fn is_told_by(&self, event: &Event) -> bool {
         event.key().is_some_and(|key| *key == self.key.as_str())
             && matches!(
@@ -68,6 +83,10 @@ impl<'a> Ledger<'a> {
 
     pub(super) fn writes(&self) -> Ref<'_, Vec<Write>> {
         self.writes.borrow()
+    }
+
+    pub(super) fn acknowledged(&self) -> usize {
+        self.writes().iter().filter(|write| write.outcome == Outcome::Acknowledged).count()
     }
 
     pub(super) fn is_acknowledged(&self, key: &str) -> bool {
@@ -148,17 +167,23 @@ impl<'a> Ledger<'a> {
             .note(format_args!("{kind:?} {key}: {outcome:?} from {:?}{error}", applied.start()));
     }
 
-    /// One writer's puts to one shard took effect in the order they were sent.
+    /// One writer's puts to one shard took effect in the order they were sent. Version ids show
+    /// that, unless an erasure between two puts has set them back.
     pub(super) fn check_order(&self) {
-        let renumbers = |kind| matches!(kind, Change::Erase { .. });
-        if self.world.upheavals().iter().any(|upheaval| renumbers(upheaval.kind)) {
-            return;
-        }
-        let mut last_ids = BTreeMap::new();
+        let upheavals = self.world.upheavals();
+        let mut last_puts = BTreeMap::new();
         for write in self.writes().iter() {
             let Some(put) = &write.put else { continue };
-            let before = last_ids.insert((write.writer, put.shard), put.version.id);
-            assert!(before < Some(put.version.id), "{write:?} overtook an earlier write");
+            let (id, at) = (put.version.id, *write.applied.start());
+            let Some((last_id, last_at)) = last_puts.insert((write.writer, put.shard), (id, at))
+            else {
+                continue;
+            };
+            let renumbers = |it: &Upheaval| {
+                matches!(it.kind, Change::Erase { .. }) && (last_at..=at).contains(&it.at)
+            };
+            let is_later = last_at <= at && (last_id < id || upheavals.iter().any(renumbers));
+            assert!(is_later, "{write:?} overtook an earlier write");
         }
     }
 }

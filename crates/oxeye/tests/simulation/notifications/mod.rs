@@ -12,7 +12,7 @@ use futures_util::future::{join, join_all};
 use futures_util::stream::FuturesUnordered;
 use oxeye::{Client, Cursor, Event, Notifications};
 use tokio::sync::Notify;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use self::audit::Seen;
@@ -36,8 +36,18 @@ pub(crate) async fn workload(world: &World) {
 
     let pace = rng.choice([2000, 8000, 8000, 20_000, 20_000]).unwrap();
     let writing = async {
-        join_all((0..2).map(|writer| write(world, &ledger, writer, &clients[writer], pace))).await;
-        world.recover("delivery", catch_up(world, &ledger, &clients[1], &subscribers)).await;
+        let writers = (0..2).map(|writer| write(world, &ledger, writer, &clients[writer], pace));
+        let catching_up = async {
+            world.calm().await;
+            let inspector = world.inspector().await;
+            world.recover_delivery(catch_up(world, &ledger, &inspector, &subscribers)).await;
+            (inspector, ledger.acknowledged())
+        };
+        let (_, (inspector, acknowledged)) = join(join_all(writers), catching_up).await;
+        if ledger.acknowledged() > acknowledged {
+            let again = catch_up(world, &ledger, &inspector, &subscribers);
+            timeout(Duration::from_secs(30), again).await.expect("late writes are delivered");
+        }
         done.cancel();
     };
     let reading: FuturesUnordered<_> = (subscribers.iter())
@@ -102,7 +112,7 @@ async fn catch_up(
     for subscriber in subscribers {
         subscriber.until(|seen| seen.live_from.is_some()).await;
     }
-    let mut keys = (0..).map(|number| format!("{PREFIX}last-{number}"));
+    let mut keys = (ledger.writes().len() * 1000..).map(|number| format!("{PREFIX}last-{number}"));
     loop {
         sleep(Duration::from_millis(200)).await;
         let (start, mut round) = (world.now(), Vec::new());
