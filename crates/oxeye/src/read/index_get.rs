@@ -146,6 +146,7 @@ impl IndexGet<'_> {
     async fn first(&self, plan: Plan, wants: impl Fn(&[u8]) -> bool) -> Result<Option<Record>> {
         let (mut reader, mut listed) = (self.reader(plan), Vec::new());
         while reader.read(|entry, _| listed.extend(self.wanted(entry, &wants))).await? {
+            reader.omission.take().map_or(Ok(()), Err)?;
             if let Some(found) = self.first_live(&std::mem::take(&mut listed)).await? {
                 return Ok(Some(found));
             }
@@ -168,6 +169,7 @@ impl IndexGet<'_> {
                 highest.truncate(KEPT_ENTRIES);
             };
             while reader.read(&mut keep).await? {}
+            reader.omission.map_or(Ok(()), Err)?;
             let found = self.first_live(highest.make_contiguous()).await?;
             match highest.get(KEPT_ENTRIES - 1) {
                 Some(lowest) if found.is_none() && order.compare(lowest, &span.end).is_lt() => {

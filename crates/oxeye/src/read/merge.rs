@@ -33,7 +33,7 @@ pub(super) async fn run<T: Row>(
     selection.validate()?;
     let (mut scans, order) = super::on_shards(context, target, |shards| async move {
         let matters = shards.len() > 1 || selection.depends_on_order();
-        let order = if matters { context.key_order().await? } else { KeyOrder::Natural };
+        let order = if matters { context.key_order().await? } else { KeyOrder::Hierarchical };
         let scan = |shard| ShardScan::<T>::new(context.clone(), shard, selection.clone(), order);
         let mut scans: Vec<_> = shards.into_iter().map(scan).collect();
         try_join_all(scans.iter_mut().map(ShardScan::fill)).await?;
@@ -54,7 +54,7 @@ pub(super) async fn run<T: Row>(
         }
         heads.extend(head(scan, shard));
     }
-    Ok(())
+    scans.into_iter().try_for_each(ShardScan::finish)
 }
 
 impl Ord for Head {

@@ -2,6 +2,7 @@
 
 mod direct;
 mod entries;
+mod garbled;
 mod get;
 mod index_get;
 mod lane;
@@ -9,7 +10,6 @@ mod merge;
 mod order;
 mod plan;
 mod reader;
-mod resume;
 mod run;
 mod scan;
 mod shard_scan;

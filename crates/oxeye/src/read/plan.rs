@@ -112,11 +112,10 @@ pub(super) struct Plan {
 }
 
 impl Plan {
-    /// `order` does not matter for a plain selection.
     pub(super) fn new(selection: &Selection, order: KeyOrder) -> Self {
         let bounds = selection.bounds(order);
         if selection.is_plain() {
-            return Self::plain(bounds);
+            return Self { order, ..Self::plain(bounds) };
         }
         Self::of_prefix(selection.stored(&selection.prefix), selection.children_only, bounds, order)
     }
@@ -124,7 +123,7 @@ impl Plan {
     /// One range, which is passed on as it is.
     pub(super) fn plain(span: Span) -> Self {
         let (bounds, prefix) = Default::default();
-        Self { order: KeyOrder::Natural, bounds, prefix, spans: vec![span], level: None }
+        Self { order: KeyOrder::Hierarchical, bounds, prefix, spans: vec![span], level: None }
     }
 
     /// The entries of an index within `bounds`.
@@ -152,6 +151,11 @@ impl Plan {
             plan.spans.push(Span::default());
         }
         plan
+    }
+
+    /// The order of a plain range may be unknown, and then counts as hierarchical.
+    pub(super) fn may_be_hierarchical(&self) -> bool {
+        self.order == KeyOrder::Hierarchical
     }
 
     /// The next range that is known to be needed.

@@ -10,8 +10,9 @@ use oxeye_proto::method::Method;
 use oxeye_proto::{frame, internal};
 use tokio::time::timeout;
 
+use super::direct;
+use super::garbled::{self, Levels};
 use super::plan::{Plan, Span};
-use super::{direct, resume};
 use crate::context::Context;
 use crate::reply::{is_found, unknown_status};
 use crate::routing::{ShardKey, retry};
@@ -28,8 +29,12 @@ pub(super) struct Reader {
     method: Method,
     internal_keys: bool,
     plan: Plan,
-    /// The range that is being read, from where its latest call began.
+    /// The range that is being read.
     span: Option<Span>,
+    /// There are none where no key can be garbled.
+    levels: Option<Levels>,
+    /// Why a row was left out. The others still come.
+    pub(super) omission: Option<Error>,
     /// The last key of that range so far.
     last: Option<Bytes>,
     call: Option<Call>,
@@ -54,6 +59,8 @@ impl Reader {
             internal_keys,
             plan,
             span,
+            levels: None,
+            omission: None,
             last,
             call,
             has_advanced: false,
@@ -68,12 +75,13 @@ impl Reader {
             if let Some(span) = self.span.clone() {
                 match self.message(span).await.map_err(|error| error.on_shard(shard))? {
                     Some(message) => {
-                        self.take(message, each).map_err(|error| error.on_shard(shard))?;
+                        self.take(message, each).await.map_err(|error| error.on_shard(shard))?;
                         return Ok(true);
                     }
                     None => (self.span, self.call) = (None, None),
                 }
             } else if let Some(span) = self.plan.next() {
+                self.levels = self.plan.may_be_hierarchical().then(|| Levels::from(&span.start));
                 (self.span, self.last) = (Some(span), None);
             } else if let Some(frontier) = self.plan.frontier() {
                 self.plan_next_level(frontier).await?;
@@ -108,7 +116,7 @@ impl Reader {
     }
 
     /// The range's next message. If its call is cut, a new one goes on from the last key.
-    async fn message(&mut self, mut span: Span) -> Result<Option<Bytes>> {
+    async fn message(&mut self, span: Span) -> Result<Option<Bytes>> {
         let (context, patience) = (&*self.context, self.context.config.request_timeout);
         if let Some(call) = &mut self.call {
             match timeout(patience, call.message())
@@ -119,15 +127,10 @@ impl Reader {
                 result => return result,
             }
         }
-        if std::mem::take(&mut self.has_advanced)
-            && let Some(last) = &self.last
-        {
-            span.start = resume::place_of(context, self.shard, &span, last).await?;
-            self.span = Some(span.clone());
-        }
+        self.has_advanced = false;
         let request = frame::encode(&RangeRequest {
             shard: Some(self.shard.id),
-            start_inclusive: span.start,
+            start_inclusive: self.last.clone().unwrap_or(span.start),
             end_exclusive: span.end,
             include_internal_keys: self.internal_keys,
             ..RangeRequest::default()
@@ -145,26 +148,36 @@ impl Reader {
         Ok(message)
     }
 
-    fn take(&mut self, message: Bytes, mut each: impl FnMut(Bytes, GetResponse)) -> Result<()> {
-        let mut take_one = |key: Bytes, response| {
-            if self.has_advanced
-                || !self.last.as_ref().is_some_and(|it| resume::is_repeat(&key, it))
-            {
-                (self.last, self.has_advanced, self.cuts) = (Some(key.clone()), true, 0);
-                each(key, response);
-            }
+    async fn take(
+        &mut self,
+        message: Bytes,
+        mut each: impl FnMut(Bytes, GetResponse),
+    ) -> Result<()> {
+        let (keys, records) = match self.method {
+            Method::RangeScan => (Vec::new(), decode::<RangeScanResponse>(message)?.records),
+            _ => (decode::<ListResponse>(message)?.keys, Vec::new()),
         };
-        if self.method == Method::RangeScan {
-            for mut response in decode::<RangeScanResponse>(message)?.records {
-                if !is_found(response.status)? {
-                    return Err(unknown_status(response.status));
-                }
-                take_one(response.key.take().unwrap_or_default(), response);
+        let listed = keys.into_iter().map(|key| (key, GetResponse::default()));
+        let scanned = records.into_iter().map(|mut it| (it.key.take().unwrap_or_default(), it));
+        for (key, response) in listed.chain(scanned) {
+            if !is_found(response.status)? {
+                return Err(unknown_status(response.status));
             }
-        } else {
-            for key in decode::<ListResponse>(message)?.keys {
-                take_one(key, GetResponse::default());
+            // Under the natural order, v0.16.8 lists an internal key once for each time it was put.
+            let is_known = |last: &Bytes| {
+                key == last || (!self.has_advanced && garbled::is_repeat(&key, last))
+            };
+            if self.last.as_ref().is_some_and(is_known) {
+                continue;
             }
+            if let Some(levels) = self.levels.as_mut().filter(|levels| levels.doubts(&key))
+                && let Some(omission) = levels.check(&self.context, self.shard, &key).await?
+            {
+                self.omission.get_or_insert(omission);
+                continue;
+            }
+            (self.last, self.has_advanced, self.cuts) = (Some(key.clone()), true, 0);
+            each(key, response);
         }
         Ok(())
     }

@@ -93,6 +93,11 @@ impl<T: Row> ShardScan<T> {
         Ok(())
     }
 
+    /// Fails if the rows that have come were not all.
+    pub(super) fn finish(self) -> Result<()> {
+        self.reader.omission.map_or(Ok(()), Err)
+    }
+
     async fn read(&mut self) -> Result<bool> {
         let Self { reader, selection, order, entries, rows, .. } = self;
         let shard = reader.shard.id;

@@ -5,10 +5,8 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::{HeaderMap, HeaderValue};
-use oxeye_proto::messages::{GetRequest, KeyComparisonType};
 use oxeye_proto::method::{Method, NAMESPACE_HEADER, SHARD_HEADER};
 use oxeye_proto::refusal::Reason;
-use oxeye_proto::sequence;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until};
 
@@ -66,8 +64,8 @@ enum Done {
     Moved,
     Examined(Hazard, Result<Verdict>),
     Session(Result<Session>),
-    /// The key below a sequence's upper bound.
-    Highest(Key, Result<Option<Bytes>>),
+    /// The keys that the check of a sequence has read.
+    Highest(Key, Result<Vec<Option<Bytes>>>),
 }
 
 enum Need {
@@ -191,6 +189,11 @@ impl Lane {
                 Err(error) => return Some(Need::Refusal(error)),
             }
         }
+        match job.operation {
+            Operation::Put { .. } => {}
+            Operation::Delete { .. } => self.sequences.note_delete(&job.key),
+            Operation::DeleteRange { .. } => self.sequences.note_range_delete(),
+        }
         job.put_options()?;
         let (context, shard) = (self.queue.context.clone(), self.queue.pursuit.shard);
         let WriteJob { key, operation: Operation::Put { options: Some(options), .. }, .. } =
@@ -283,14 +286,10 @@ impl Lane {
     fn read_highest(&mut self) -> Option<BoxFuture<Done>> {
         let (context, shard) = (self.queue.context.clone(), self.queue.pursuit.shard);
         let prefix = self.queue.front()?.key.clone();
-        let get = GetRequest {
-            key: sequence::upper_bound(&prefix).into(),
-            comparison_type: KeyComparisonType::Lower.into(),
-            ..GetRequest::default()
-        };
+        let gets = self.sequences.reads(&prefix);
         Some(Box::pin(async move {
-            let replies = read_directly(&context, shard, vec![get]).await;
-            Done::Highest(prefix, replies.map(|mut replies| replies.swap_remove(0).key))
+            let replies = read_directly(&context, shard, gets).await;
+            Done::Highest(prefix, replies.map(|all| all.into_iter().map(|it| it.key).collect()))
         }))
     }
 
@@ -309,7 +308,7 @@ impl Lane {
             Done::Opened(_, Err(error)) => self.queue.fail_all(&error),
             Done::Examined(hazard, Ok(verdict)) => self.verdicts.insert(hazard, verdict),
             Done::Session(Ok(session)) => self.session = Some(session),
-            Done::Highest(prefix, Ok(highest)) => self.check_sequence(prefix, highest.as_deref()),
+            Done::Highest(prefix, Ok(found)) => self.check_sequence(prefix, &found),
             // The jobs' own deadlines, or the handover, settle these.
             Done::Session(Err(error))
             | Done::Highest(_, Err(error))
@@ -328,14 +327,13 @@ impl Lane {
         }
     }
 
-    fn check_sequence(&mut self, prefix: Key, highest: Option<&[u8]>) {
+    fn check_sequence(&mut self, prefix: Key, found: &[Option<Bytes>]) {
         let front = self.queue.front().filter(|job| job.key == prefix && job.is_sequence());
         let Some(deltas) = front.and_then(|job| job.put_options()).map(|o| o.deltas()) else {
             return;
         };
-        match sequence::next(&prefix, highest, deltas) {
-            Ok(_) => self.sequences.insert(prefix, deltas.len()),
-            Err(malformed) => self.queue.fail_front(Error::invalid(malformed)),
+        if let Err(malformed) = self.sequences.check(prefix, deltas, found) {
+            self.queue.fail_front(Error::invalid(malformed));
         }
     }
 

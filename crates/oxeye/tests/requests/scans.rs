@@ -1,5 +1,6 @@
 //! A read of several shards is whole or fails, and holds little in memory (W5).
 
+use futures_util::StreamExt;
 use futures_util::future::try_join_all;
 use oxeye::{Client, ErrorKind, Key, KeyOrder};
 use oxeye_testkit::internal::proto::messages::{
@@ -196,29 +197,36 @@ async fn garbling(network: &oxeye_testkit::Network, keys: &[&[u8]]) -> Stage {
 }
 
 #[test]
-fn a_scan_that_is_cut_after_a_key_that_oxia_garbles_skips_no_row() {
+fn a_key_that_oxia_garbles_is_reported_after_all_other_rows_even_if_the_scan_is_cut_there() {
     run(async |network| {
-        let stage =
-            garbling(&network, &[b"a/a", b"a/b\xff", b"a/c", b"b/a", b"b/a/a", b"c/a/a"]).await;
+        let keys: [&[u8]; 7] = [b"a/a", b"a/b\xff", b"a/c", b"b/a", b"b/\xffb", b"b/a/a", b"c/a/a"];
+        let stage = garbling(&network, &keys).await;
         let client = stage.client().await;
         client.key_order().await.unwrap();
-        for (prefix, rows, all) in [("", 2, 6), ("", 5, 6), ("a/", 2, 3)] {
+        for (prefix, rows, whole) in [("", 2, 5), ("", 5, 5), ("", 6, 5), ("a/", 2, 2)] {
             let cut = stage.proxy.new_calls(Method::List).times(1).cut_after_rows(rows, Cut::Reset);
-            let keys = client.list().prefix(prefix).collect().await.unwrap();
-            assert_eq!(keys, ["a/a", "a/b/", "a/c", "b/a", "b/a/a", "c/a/a"][..all]);
+            let mut keys: Vec<_> = client.list().prefix(prefix).await.unwrap().collect().await;
+            fails(keys.pop().unwrap(), ErrorKind::Server, r#"the key "a/b\xff" reaches it"#);
+            let keys: Vec<_> = keys.into_iter().map(Result::unwrap).collect();
+            assert_eq!(keys, ["a/a", "a/c", "b/a", "b/a/a", "c/a/a"][..whole]);
             assert_eq!(cut.count(), 1);
         }
+        assert!(client.delete(b"a/b\xff").shard(0).await.unwrap());
+        assert_eq!(client.list().prefix("a/").collect().await.unwrap(), ["a/a", "a/c"]);
     });
 }
 
 #[test]
-fn a_scan_that_cannot_tell_where_it_was_cut_fails() {
-    run(async |network| {
-        let stage = garbling(&network, &[b"a/b\xff", b"a/c", b"a/b/"]).await;
+fn keys_that_differ_only_in_0xff_and_slashes_all_come_from_our_server() {
+    simulate(0, async |network| {
+        let stage = Stage::start(&network, 1).await;
         let client = stage.client().await;
-        client.key_order().await.unwrap();
-        stage.proxy.new_calls(Method::List).times(1).cut_after_rows(1, Cut::Reset);
-        fails(client.list().collect().await, ErrorKind::Unavailable, "the scan was cut");
+        let keys: [&[u8]; 4] = [b"a/\xffb", b"a\xff/b", b"b/b", b"a//b"];
+        try_join_all(keys.map(|key| client.put(key, "").into_future())).await.unwrap();
+        for rows in 1..=3 {
+            stage.proxy.new_calls(Method::List).times(1).cut_after_rows(rows, Cut::Reset);
+            assert_eq!(client.list().collect().await.unwrap(), keys);
+        }
     });
 }
 

@@ -3,7 +3,7 @@
 use oxeye::{ErrorKind, KeyOrder};
 use oxeye_testkit::internal::CallsExt;
 use oxeye_testkit::internal::proto::messages::{
-    RangeScanResponse, ReadResponse, ShardAssignments, WriteRequest, WriteResponse,
+    ListResponse, RangeScanResponse, ReadResponse, ShardAssignments, WriteRequest, WriteResponse,
 };
 use oxeye_testkit::{Code, Method, Protocol, Reason, Status, TestServer, run, simulate};
 
@@ -183,5 +183,16 @@ fn writes_and_ranges_mean_the_same_on_a_newer_server() {
                 assert_eq!(list.range("b", "d").collect().await.unwrap(), ["b"]);
             }
         }
+    });
+}
+
+#[test]
+fn an_entry_that_an_old_server_lists_twice_comes_once() {
+    run(async |network| {
+        let stage = Stage::start(&network, 1).await;
+        let client = stage.client().await;
+        client.put("/a", "").index("i", "s").await.unwrap();
+        stage.proxy.calls(Method::List).rewrite(|reply: ListResponse| vec![reply.clone(), reply]);
+        assert_eq!(client.list().index("i").collect().await.unwrap(), ["/a"]);
     });
 }

@@ -243,3 +243,44 @@ fn the_index_entries_of_a_put_count_towards_the_size_of_its_batch() {
         assert_eq!(writes.take().len(), 4);
     });
 }
+
+#[test]
+fn a_sequence_put_fails_alone_after_a_delete_has_uncovered_a_look_alike() {
+    run(async |network| {
+        let mut stage = Stage::start(&network, 1).await;
+        let client = stage.client().await;
+        for by_range in [false, true] {
+            let first = append(&client, "v").await.unwrap().key;
+            client.put("/q-!", "").await.unwrap();
+            let second = append(&client, "v").await.unwrap().key;
+            if by_range {
+                client.delete_range(first, "/r").await.unwrap();
+            } else {
+                client.delete(first).await.unwrap();
+                let third = append(&client, "v").await.unwrap().key;
+                try_join_all([second, third].map(|key| client.delete(key).into_future()))
+                    .await
+                    .unwrap();
+            }
+            let (appended, other) = tokio::join!(append(&client, "v"), client.put("/other", ""));
+            fails(appended, INVALID, "no number");
+            other.unwrap();
+            client.delete("/q-!").await.unwrap();
+        }
+        assert_well_after_a_crash(&mut stage).await;
+    });
+}
+
+#[test]
+fn a_queue_whose_older_keys_are_deleted_is_checked_once_more() {
+    run(async |network| {
+        let stage = Stage::start(&network, 1).await;
+        let mut last = append(&stage.direct().await, "v").await.unwrap().key;
+        let client = stage.client().await;
+        for _ in 0..20 {
+            let next = append(&client, "v").await.unwrap().key;
+            client.delete(std::mem::replace(&mut last, next)).await.unwrap();
+        }
+        assert_eq!(stage.proxy.calls(Method::READS).count(), 2);
+    });
+}
