@@ -35,24 +35,38 @@ pub struct ClientBuilder {
     shared: Option<SharedResources>,
     /// The first option that was set although it belongs to `shared`.
     misplaced: Option<&'static str>,
+    /// Whether [`namespace`](Self::namespace) was called.
+    has_namespace: bool,
 }
 
 impl ClientBuilder {
     pub(crate) fn new(address: &str) -> Self {
         let options = Options { addresses: vec![address.into()], ..Options::default() };
-        Self { config: Config::default(), options, shared: None, misplaced: None }
+        Self {
+            config: Config::default(),
+            options,
+            shared: None,
+            misplaced: None,
+            has_namespace: false,
+        }
     }
 
     pub(crate) fn on(shared: SharedResources, config: Config) -> Self {
-        Self { config, options: Options::default(), shared: Some(shared), misplaced: None }
+        Self {
+            config,
+            options: Options::default(),
+            shared: Some(shared),
+            misplaced: None,
+            has_namespace: false,
+        }
     }
 
     /// Connects, and returns once the namespace's shards are known.
     ///
     /// It fails at once if every address is unreachable or the namespace is unknown, and waits up
     /// to the request timeout for a server that is still starting. See also [`lazy`](Self::lazy).
-    pub async fn connect(self) -> Result<Client> {
-        self.config.validate()?;
+    pub async fn connect(mut self) -> Result<Client> {
+        self.validate()?;
         if let Some(option) = self.misplaced {
             return Err(Error::config(format_args!(
                 "`{option}` belongs to the shared resources: set it before `share`"
@@ -67,12 +81,30 @@ impl ClientBuilder {
 
     /// Makes connections that many clients can share. The other options become the defaults of
     /// those clients, and govern the shared assignment calls. Call it inside a tokio runtime.
-    pub fn share(self) -> Result<SharedResources> {
-        self.config.validate()?;
+    pub fn share(mut self) -> Result<SharedResources> {
+        self.validate()?;
         if self.shared.is_some() {
             return Err(Error::config("this builder already uses shared resources"));
         }
         Resources::new(self.options, self.config).map(SharedResources::new)
+    }
+
+    /// Takes the namespace from the addresses, if they name one, and checks the client's options.
+    fn validate(&mut self) -> Result<()> {
+        let named = match &self.shared {
+            Some(shared) => shared.resources().pool.namespace.clone(),
+            None => self.options.namespace()?,
+        };
+        if let Some(named) = named {
+            let given = &self.config.namespace;
+            if self.has_namespace && *given != named {
+                return Err(Error::config(format_args!(
+                    "the address names the namespace {named:?}, but {given:?} was asked for"
+                )));
+            }
+            self.config.namespace = named;
+        }
+        self.config.validate()
     }
 
     /// Gives the connections a thread of their own, unless they are shared and have one.
@@ -84,9 +116,10 @@ impl ClientBuilder {
         Ok((self, worker))
     }
 
-    /// The namespace. The default is `default`.
+    /// The namespace. The default is the one in an `oxia://` address, or else `default`. One that
+    /// contradicts the address is an error.
     pub fn namespace(mut self, namespace: impl Into<String>) -> Self {
-        self.config.namespace = namespace.into();
+        (self.config.namespace, self.has_namespace) = (namespace.into(), true);
         self
     }
 
@@ -267,19 +300,22 @@ impl ClientBuilder {
         self.connections("token", |options| options.token = Some(token))
     }
 
-    /// How long resolving, connecting and the handshakes may take together. The default is 5 s.
+    /// How long connecting and the handshakes may take together. The default is 5 s. Resolving the
+    /// name comes first and has 20 s of its own, or this if it is longer.
     pub fn connect_timeout(self, timeout: Duration) -> Self {
         self.connections("connect_timeout", |options| options.connect_timeout = timeout)
     }
 
     /// How often a connection is pinged, and how long the answer may take. The defaults are 10 s
-    /// and 5 s. Oxia hangs up on pings less than 5 s apart, so a shorter interval is refused.
+    /// and 5 s. The wait starts anew whenever data moves, so a slow link is not taken for a dead
+    /// one. Oxia hangs up on pings less than 5 s apart, so a shorter interval is refused.
     pub fn keepalive(self, interval: Duration, timeout: Duration) -> Self {
         self.connections("keepalive", |options| options.keepalive = (interval, timeout))
     }
 
     /// How often a connection's server is asked for its health, and how long it has to answer.
-    /// Three misses in a row replace the connection. The default is 5 s.
+    /// After a miss the next two have half as long, and three in a row replace the connection. While
+    /// data still moves on it, its open calls go on. The default is 5 s.
     pub fn health_check_interval(self, interval: Duration) -> Self {
         self.connections("health_check_interval", |options| options.health_interval = interval)
     }
@@ -291,7 +327,7 @@ impl ClientBuilder {
     }
 
     /// Opens connections with `connector` instead of TCP. It is given a `host:port`, anew for each
-    /// attempt. TLS, if any, runs on top.
+    /// attempt, and runs within the connect timeout. TLS, if any, runs on top.
     pub fn connector<F, Fut, S>(self, connector: F) -> Self
     where
         F: Fn(String) -> Fut + Send + Sync + 'static,

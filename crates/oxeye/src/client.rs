@@ -39,7 +39,8 @@ impl Client {
     /// Connects with the default options.
     ///
     /// An address is `host`, `host:port` or `[::1]:port`; the default port is 6648. `tls://` in
-    /// front turns TLS on. Several addresses of one cluster are separated by commas.
+    /// front turns TLS on. gRPC's `dns:///host:port` and Pulsar's `oxia://host:port/namespace` work
+    /// too. Several addresses of one cluster are separated by commas.
     pub async fn connect(address: impl AsRef<str>) -> Result<Self> {
         Self::builder(address).connect().await
     }

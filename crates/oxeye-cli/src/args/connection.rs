@@ -19,17 +19,20 @@ const MAX_SETTING_BYTES: u64 = 4 << 20;
 #[derive(Args)]
 #[command(next_help_heading = HEADING)]
 pub(crate) struct Connection {
-    /// host, host:port or tls://host:port; several are separated by commas
+    /// host, host:port, tls://host:port or oxia://host:port/namespace; several are separated by commas
     #[arg(short = 'a', long, global = true, value_name = "ADDRESS")]
     #[arg(env = "OXIA_ADDRESS", hide_env_values = true, default_value = "localhost:6648")]
     pub(crate) service_address: String,
-    /// The namespace
+    /// The namespace [default: the one in an oxia:// address, or default]
     #[arg(short, long, global = true, value_name = "NAME")]
-    #[arg(env = "OXIA_NAMESPACE", hide_env_values = true, default_value = "default")]
-    pub(crate) namespace: String,
+    #[arg(env = "OXIA_NAMESPACE", hide_env_values = true)]
+    namespace: Option<String>,
     /// How long a request may take, with its retries [default: 30s]
     #[arg(long, global = true, value_name = "DURATION", value_parser = duration)]
     pub(crate) request_timeout: Option<Duration>,
+    /// How long connecting to a node may take, once its name is resolved [default: 5s]
+    #[arg(long, global = true, value_name = "DURATION", value_parser = duration)]
+    pub(crate) connect_timeout: Option<Duration>,
     /// How long a lock outlives a holder that has gone silent
     #[arg(long, global = true, value_name = "DURATION", value_parser = duration)]
     #[arg(default_value = "15s")]
@@ -76,7 +79,8 @@ impl Connection {
     /// A builder with these options and another address.
     pub(crate) fn builder_for(&self, address: &str) -> Result<ClientBuilder> {
         let mut builder = Client::builder(address)
-            .namespace(&self.namespace)
+            .maybe(self.namespace.as_ref(), ClientBuilder::namespace)
+            .maybe(self.connect_timeout, ClientBuilder::connect_timeout)
             .session_timeout(self.session_timeout)
             .maybe(self.request_timeout, ClientBuilder::request_timeout)
             .maybe(self.authority.as_ref(), ClientBuilder::authority)
@@ -111,23 +115,29 @@ impl Connection {
         Ok(token.map(Token::fixed).or(file.map(Token::file)))
     }
 
-    /// The certificate chain and its key.
-    pub(crate) fn identity(&self) -> Result<Option<(String, String)>> {
+    /// The files of the certificate chain and of its key.
+    pub(crate) fn identity_files(&self) -> Result<Option<(&Path, &Path)>> {
         match (&self.tls_cert, &self.tls_key) {
-            (Some(chain), Some(key)) => Ok(Some((read_setting(chain)?, read_setting(key)?))),
+            (Some(chain), Some(key)) => Ok(Some((chain, key))),
             (None, None) => Ok(None),
             _ => Err(wrong_usage("--tls-cert and --tls-key go together")),
         }
     }
 
-    /// Any of the TLS options turns TLS on.
+    /// The certificate chain and its key.
+    pub(crate) fn identity(&self) -> Result<Option<(String, String)>> {
+        let read = |(chain, key)| Ok((read_setting(chain)?, read_setting(key)?));
+        self.identity_files()?.map(read).transpose()
+    }
+
+    /// Any of the TLS options turns TLS on. The client reads the files again as it connects.
     pub(crate) fn tls(&self) -> Result<Option<Tls>> {
-        let ca = self.tls_ca.as_deref().map(read_setting).transpose()?;
-        let (identity, name) = (self.identity()?, self.tls_server_name.as_ref());
+        let (ca, name) = (self.tls_ca.as_ref(), self.tls_server_name.as_ref());
+        let identity = self.identity_files()?;
         Ok((ca.is_some() || identity.is_some() || name.is_some()).then(|| {
             Tls::new()
-                .maybe(ca, Tls::ca)
-                .maybe(identity, |tls, (chain, key)| tls.identity(chain, key))
+                .maybe(ca, Tls::ca_file)
+                .maybe(identity, |tls, (chain, key)| tls.identity_files(chain, key))
                 .maybe(name, Tls::server_name)
         }))
     }

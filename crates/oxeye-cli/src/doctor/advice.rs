@@ -66,7 +66,13 @@ pub(super) fn diagnose(
 fn of_dial(dial: &Dial, Path { target, is_leader, .. }: &Path) -> Option<Advice> {
     let (step, wrong, fix) = match dial {
         Dial::Connected { .. } => return None,
-        Dial::Resolving | Dial::Unresolved => advice(
+        Dial::Resolving => advice(
+            Step::Name,
+            format!("the resolver is slow to find the host of {target}"),
+            "see whether each of this machine's name servers answers; clients wait up to 20 s, \
+             and so does this check with --request-timeout 25s",
+        ),
+        Dial::Unresolved => advice(
             Step::Name,
             format!("the host of {target} cannot be found"),
             "check its spelling and this machine's DNS; a cluster's internal names work only inside it",

@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
+use futures_util::future::select_ok;
 use tokio::net::{TcpStream, lookup_host};
 
 #[derive(Clone, Debug)]
@@ -28,7 +29,7 @@ impl Dialler {
         let addresses: Vec<_> = found?.collect();
         self.note(&target, Dial::Connecting(addresses.clone()));
         let start = Instant::now();
-        let stream = (TcpStream::connect(&*addresses).await).inspect_err(|error| {
+        let stream = (first_to_connect(&addresses).await).inspect_err(|error| {
             self.note(&target, Dial::Unreachable(addresses.clone(), error.kind()))
         })?;
         stream.set_nodelay(true)?;
@@ -63,4 +64,12 @@ impl Dialler {
     fn dials(&self) -> MutexGuard<'_, Vec<(String, Dial)>> {
         self.0.lock().expect("nothing panics while it holds the list")
     }
+}
+
+/// Tries all addresses at once, since one that drops packets does not stop a client either.
+async fn first_to_connect(addresses: &[SocketAddr]) -> io::Result<TcpStream> {
+    if addresses.is_empty() {
+        return Err(io::ErrorKind::AddrNotAvailable.into());
+    }
+    Ok(select_ok(addresses.iter().map(TcpStream::connect).map(Box::pin)).await?.0)
 }

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use futures_util::{StreamExt, stream};
 use oxeye::{Client, ErrorKind, Shard};
+use tokio::net::TcpStream;
 
 use self::advice::{Path, Step, diagnose};
 use self::dialler::{Dial, Dialler};
@@ -27,20 +28,33 @@ const PROBE_KEY: &str = "oxeye-doctor";
 pub(crate) async fn run(options: &Connection, out: &mut Output) -> Result<()> {
     logs::hush();
     let mut report = Report::new(out);
-    let mut reached = None;
-    for address in options.service_address.split(',').map(str::trim).filter(|a| !a.is_empty()) {
-        let visit = Visit::start(address, options, &mut report).await?;
+    let (mut reached, namespace) = (None, namespace(options).await?);
+    for address in addresses(&options.service_address) {
+        let visit = Visit::start(&address, &namespace, options, &mut report).await?;
         reached = reached.or(visit);
     }
     if let Some(visit) = reached {
         let outcome = visit.check_shards(&mut report).await;
         visit.client.close().await;
         outcome?;
-    } else if report.is_empty() {
-        // There is no address at all, which the client puts into words.
-        options.builder()?.connect().await?;
     }
     report.finish()
+}
+
+/// The namespace that the options come to. A client that dials nothing checks them, and tells it.
+async fn namespace(options: &Connection) -> Result<String> {
+    let nowhere = |_| std::future::pending::<std::io::Result<TcpStream>>();
+    let client = options.builder()?.connector(nowhere).lazy().connect().await?;
+    Ok(client.namespace().into())
+}
+
+/// Each address of the list, in a form that stands alone.
+fn addresses(list: &str) -> impl Iterator<Item = String> {
+    let is_oxia = list.trim().to_ascii_lowercase().starts_with("oxia://");
+    list.split(',').map(str::trim).map(move |address| match address.contains("://") {
+        false if is_oxia => format!("oxia://{address}"),
+        _ => address.into(),
+    })
 }
 
 /// A connection through one of the given addresses.
@@ -54,6 +68,7 @@ impl Visit {
     /// Checks the steps up to the assignments.
     async fn start(
         address: &str,
+        namespace: &str,
         options: &Connection,
         report: &mut Report<'_>,
     ) -> Result<Option<Self>> {
@@ -61,9 +76,10 @@ impl Visit {
         let dialler = Dialler::default();
         let connector = dialler.clone();
         let connected = (options.builder_for(address)?)
+            .namespace(namespace)
             .request_timeout(patience)
             // Shorter, so that a silent peer is told from a silent call.
-            .connect_timeout(patience.mul_f64(0.8))
+            .connect_timeout(options.connect_timeout.unwrap_or(patience.mul_f64(0.8)))
             .connector(move |target| connector.clone().dial(target))
             .connect()
             .await;
@@ -75,7 +91,7 @@ impl Visit {
                 || matches!(scheme.as_deref(), Some("tls" | "https" | "grpcs")),
             token: options.token()?.is_some(),
             authority: options.authority.clone(),
-            namespace: options.namespace.clone(),
+            namespace: namespace.into(),
         };
         let dial = dialler.last(&path.target);
         let fault = match &connected {

@@ -56,10 +56,6 @@ impl<'a> Report<'a> {
         Self { out, checks: 0, failures: 0 }
     }
 
-    pub(super) fn is_empty(&self) -> bool {
-        self.checks == 0
-    }
-
     pub(super) fn add(&mut self, finding: Finding) -> Result<()> {
         self.checks += 1;
         self.failures += usize::from(finding.status == Verdict::Failed);

@@ -1,6 +1,7 @@
 //! The `oxeye` binary, run as users run it. With `OXIA_BIN`, most tests use the real server.
 #![cfg(unix)]
 
+mod connection;
 mod doctor;
 mod drop_in;
 mod manual;

@@ -32,9 +32,14 @@ impl Address {
             // What stands before the `@` may be a password, so it is not quoted.
             return Err(Error::config("an address has no user name or password; write host:port"));
         }
-        let (scheme, rest) = text.trim().split_once("://").unwrap_or(("", text.trim()));
+        let (scheme, mut rest) = text.trim().split_once("://").unwrap_or(("", text.trim()));
         let tls = match scheme.to_ascii_lowercase().as_str() {
             "" | "http" | "grpc" | "oxia" | "tcp" => false,
+            // In gRPC's own forms a name server could stand before the third slash.
+            "dns" | "passthrough" => {
+                rest = rest.strip_prefix('/').ok_or_else(|| wrong("it needs three slashes"))?;
+                false
+            }
             "tls" | "https" | "grpcs" => true,
             _ => return Err(wrong("its scheme is unknown")),
         };
@@ -53,6 +58,35 @@ impl Address {
         let target: Arc<str> = format!("{host}:{port}").into();
         Ok(Self { name: target.clone(), target, tls })
     }
+}
+
+/// The addresses that the user gave, and the namespace that they name, as Pulsar's
+/// `oxia://host:port/namespace` does. Each text is a list with commas.
+pub(super) fn parse_seeds(texts: &[String]) -> Result<(Vec<Address>, Option<String>)> {
+    let is_oxia = |text: &str| text.get(..7).is_some_and(|it| it.eq_ignore_ascii_case("oxia://"));
+    let (mut seeds, mut namespace) = (Vec::new(), None);
+    for list in texts.iter().map(|list| list.trim()) {
+        for mut text in list.split(',').map(str::trim) {
+            let host = text.find("://").map_or(0, |scheme| scheme + 3);
+            if (is_oxia(text) || (is_oxia(list) && host == 0))
+                && let Some(slash) = text[host..].find('/').filter(|_| !text.contains('@'))
+            {
+                let name = text[host + slash..].trim_matches('/');
+                text = &text[..host + slash];
+                if !name.is_empty() && *namespace.get_or_insert(name) != name {
+                    return Err(Error::config("the addresses name different namespaces"));
+                }
+            }
+            // As in Go, a port alone means this machine, by IPv4 or IPv6.
+            let is_port = text.strip_prefix(':').is_some_and(|port| port.parse::<u16>().is_ok());
+            seeds.push(Address::parse(&if is_port {
+                format!("localhost{text}")
+            } else {
+                text.into()
+            })?);
+        }
+    }
+    Ok((seeds, namespace.map(String::from)))
 }
 
 impl fmt::Display for Address {
@@ -78,6 +112,28 @@ mod tests {
         ] {
             let address = Address::parse(text).unwrap();
             assert_eq!((&*address.target, address.tls), (target, tls), "{text}");
+        }
+    }
+
+    #[test]
+    fn addresses_work_as_they_are_pasted() {
+        for (text, targets, namespace) in [
+            ("oxia://a:1/broker", "a:1", Some("broker")),
+            (" OXIA://a/broker/\r\n", "a:6648", Some("broker")),
+            ("oxia://a:1,[::1]:2/broker", "a:1 [::1]:2", Some("broker")),
+            ("oxia://a:1/x, oxia://b:2/x", "a:1 b:2", Some("x")),
+            ("oxia://a:1/", "a:1", None),
+            ("dns:///a:1,passthrough:///b", "a:1 b:6648", None),
+            (":7", "localhost:7", None),
+        ] {
+            let (seeds, found) = parse_seeds(&[text.into()]).unwrap();
+            let seeds: Vec<_> = seeds.iter().map(Address::to_string).collect();
+            assert_eq!((&*seeds.join(" "), found.as_deref()), (targets, namespace), "{text}");
+        }
+        for text in
+            ["oxia://a/x,oxia://b/y", "oxia:///x", "dns://10.0.0.2/a:1", "tls://a/x", "a,b/x"]
+        {
+            assert!(parse_seeds(&[text.into()]).is_err(), "{text}");
         }
     }
 

@@ -1,4 +1,4 @@
-//! One HTTP/2 connection, with the pings and health checks that decide when it is dead (S8).
+//! One HTTP/2 connection, with the pings and health checks that decide when it is dead.
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
@@ -95,10 +95,10 @@ impl Connection {
         io: Box<dyn Io>,
         traffic: Arc<Traffic>,
     ) -> Result<Self> {
+        // Frames keep their least size, 16 KiB: on a slow link, one holds up all other calls.
         let (sender, mut driver) = h2::client::Builder::new()
             .initial_window_size(CALL_WINDOW)
             .initial_connection_window_size(CONNECTION_WINDOW)
-            .max_frame_size(1 << 20)
             .enable_push(false)
             .handshake(io)
             .await

@@ -10,22 +10,21 @@ mod call;
 mod connection;
 mod dial;
 mod failure;
+mod file;
 mod options;
 mod pool;
 #[cfg(feature = "tls")]
 mod tls;
 mod token;
 mod traffic;
+#[cfg(feature = "tls")]
+mod trust;
 
 pub(crate) use address::Address;
 pub(crate) use call::{Call, decode};
+pub(crate) use file::without_bom;
 pub(crate) use options::{Io, Options};
 pub(crate) use pool::Pool;
 #[cfg(feature = "tls")]
 pub use tls::Tls;
 pub use token::Token;
-
-/// Drops the byte-order mark that some editors put in front of a text file.
-pub(crate) fn without_bom(text: &str) -> &str {
-    text.trim_start_matches('\u{feff}')
-}

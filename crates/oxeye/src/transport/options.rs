@@ -63,6 +63,11 @@ impl Default for Options {
 }
 
 impl Options {
+    /// The namespace that the addresses name.
+    pub(crate) fn namespace(&self) -> Result<Option<String>> {
+        Ok(super::address::parse_seeds(&self.addresses)?.1)
+    }
+
     pub(super) fn validate(&self) -> Result<()> {
         let seconds = Duration::from_secs;
         positive("the connect timeout", self.connect_timeout)?;

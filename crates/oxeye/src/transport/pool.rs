@@ -14,6 +14,7 @@ use prost::Message;
 use tokio::sync::watch;
 use tokio::time::sleep;
 
+use super::address::parse_seeds;
 use super::connection::{Connection, Slot};
 use super::options::MAX_CONNECTIONS;
 use super::{Address, Call, Options, decode};
@@ -27,6 +28,8 @@ const UNUSED_NODES: usize = 256;
 pub(crate) struct Pool {
     /// The addresses that the user gave.
     pub(crate) seeds: Vec<Address>,
+    /// The namespace that those addresses name.
+    pub(crate) namespace: Option<String>,
     pub(crate) randomness: Randomness,
     pub(super) options: Options,
     pub(super) tasks: Tasks,
@@ -53,8 +56,7 @@ type Dial = watch::Receiver<Option<Result<Connection>>>;
 impl Pool {
     pub(crate) fn new(options: Options, tasks: Tasks) -> Result<Self> {
         options.validate()?;
-        let texts = options.addresses.iter().flat_map(|list| list.split(','));
-        let mut seeds = texts.map(Address::parse).collect::<Result<Vec<_>>>()?;
+        let (mut seeds, namespace) = parse_seeds(&options.addresses)?;
         let secure = seeds.iter().any(|seed| seed.tls);
         #[cfg(feature = "tls")]
         let secure = secure || options.tls.is_some();
@@ -64,6 +66,7 @@ impl Pool {
             .collect::<Result<_>>()?;
         let pool = Self {
             seeds,
+            namespace,
             randomness: Randomness::new(options.seed),
             tasks,
             authority: options

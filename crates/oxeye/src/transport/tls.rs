@@ -1,32 +1,43 @@
 //! TLS, with rustls.
 
 use std::fmt;
-use std::sync::Arc;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
 
+use rustls::client::WebPkiServerVerifier;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
 use rustls::{ClientConfig, RootCertStore};
 use tokio_rustls::TlsConnector;
 
-use super::{Address, Io, failure};
+use super::trust::Verifier;
+use super::{Address, Io, failure, file};
+use crate::sync::lock;
 use crate::{Error, Result};
 
 /// TLS settings. By default the server is verified against the system's roots, by its host name.
 ///
-/// ```no_run
-/// # fn main() -> std::io::Result<()> {
-/// let tls = oxeye::Tls::new()
-///     .ca(std::fs::read("ca.pem")?)
-///     .identity(std::fs::read("client.pem")?, std::fs::read("client.key")?);
+/// Files are read again for each new connection, so they can be replaced under a running client.
+/// While one is missing or half written, or a certificate does not match its key, the content that
+/// last worked stays in use. A file may have up to 4 MiB.
+///
+/// ```
+/// let tls = oxeye::Tls::new().ca_file("ca.pem").identity_files("client.pem", "client.key");
 /// let builder = oxeye::Client::builder("oxia.example:6648").tls(tls);
-/// # Ok(()) }
 /// ```
 #[derive(Clone, Default)]
 #[must_use]
 pub struct Tls {
-    authorities: Vec<String>,
-    identity: Option<(String, String)>,
+    authorities: Vec<Pem>,
+    /// A certificate chain and its key.
+    identity: Option<[Pem; 2]>,
     server_name: Option<String>,
+}
+
+#[derive(Clone)]
+enum Pem {
+    Text(String),
+    File(PathBuf),
 }
 
 impl Tls {
@@ -36,15 +47,31 @@ impl Tls {
     }
 
     /// Trusts the certificates in `pem` instead of the system's roots. It may be called again to
-    /// trust more.
+    /// trust more. A server may also present one of them itself, as with a self-signed certificate.
     pub fn ca(mut self, pem: impl AsRef<[u8]>) -> Self {
-        self.authorities.push(text(pem));
+        self.authorities.push(Pem::text(pem));
+        self
+    }
+
+    /// Like [`ca`](Self::ca), from a file that may change.
+    pub fn ca_file(mut self, path: impl Into<PathBuf>) -> Self {
+        self.authorities.push(Pem::File(path.into()));
         self
     }
 
     /// Presents a client certificate: its chain and its private key, both in PEM.
     pub fn identity(mut self, certificates: impl AsRef<[u8]>, key: impl AsRef<[u8]>) -> Self {
-        self.identity = Some((text(certificates), text(key)));
+        self.identity = Some([Pem::text(certificates), Pem::text(key)]);
+        self
+    }
+
+    /// Like [`identity`](Self::identity), from files that may change.
+    pub fn identity_files(
+        mut self,
+        certificates: impl Into<PathBuf>,
+        key: impl Into<PathBuf>,
+    ) -> Self {
+        self.identity = Some([Pem::File(certificates.into()), Pem::File(key.into())]);
         self
     }
 
@@ -61,68 +88,148 @@ impl fmt::Debug for Tls {
     }
 }
 
+impl Pem {
+    fn text(pem: impl AsRef<[u8]>) -> Self {
+        Self::Text(file::without_bom(&String::from_utf8_lossy(pem.as_ref())).into())
+    }
+
+    /// Its content now. `last` is what it was before, which a pipe or a missing file stays at.
+    fn read(&self, last: Option<&String>) -> Result<String> {
+        match (self, last) {
+            (Self::Text(text), _) => Ok(text.clone()),
+            (Self::File(path), Some(last)) if !path.is_file() => Ok(last.clone()),
+            (Self::File(path), _) => file::read(path).map_err(|why| {
+                Error::config(format_args!("cannot read {}: {why}", path.display()))
+            }),
+        }
+    }
+}
+
 /// Checked settings, ready for handshakes.
 pub(super) struct Handshaker {
-    connector: TlsConnector,
+    tls: Arc<Tls>,
+    loaded: Arc<Mutex<Loaded>>,
     server_name: Option<ServerName<'static>>,
+}
+
+/// The texts that last worked, and what was made of them.
+struct Loaded {
+    authorities: Vec<String>,
+    identity: Vec<String>,
+    connector: TlsConnector,
 }
 
 impl Handshaker {
     pub(super) fn new(tls: &Tls) -> Result<Self> {
-        let mut roots = RootCertStore::empty();
-        for pem in &tls.authorities {
-            for certificate in certificates("the CA", pem)? {
-                roots.add(certificate).map_err(|error| unusable("the CA", error))?;
-            }
-        }
-        if tls.authorities.is_empty() {
-            roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-        }
-        if roots.is_empty() {
-            return Err(Error::config("the system has no root certificates; give a CA"));
-        }
-        // An application that installs a provider, for post-quantum key exchange say, gets that one.
-        #[allow(
-            deprecated,
-            reason = "ring needs only a C compiler; it lacks post-quantum algorithms"
-        )]
-        let ring = || Arc::new(rustls::crypto::ring::default_provider());
-        let provider = rustls::crypto::CryptoProvider::get_default().map_or_else(ring, Arc::clone);
-        let builder = ClientConfig::builder_with_provider(provider)
-            .with_safe_default_protocol_versions()
-            .map_err(Error::config)?
-            .with_root_certificates(roots);
-        let mut config = match &tls.identity {
-            None => builder.with_no_client_auth(),
-            Some((chain, key)) => {
-                // The parser's errors can quote the key, so they are not passed on.
-                let key = PrivateKeyDer::from_pem_slice(key.as_bytes()).map_err(|_| {
-                    unusable("the client key", "it is not an unencrypted key in PEM")
-                })?;
-                (builder.with_client_auth_cert(certificates("the client certificate", chain)?, key))
-                    .map_err(|error| unusable("the client certificate with its key", error))?
-            }
-        };
-        config.alpn_protocols = vec![b"h2".to_vec()];
-        let server_name = tls.server_name.as_deref().map(server_name).transpose()?;
-        Ok(Self { connector: Arc::new(config).into(), server_name })
+        let authorities = read_all(&tls.authorities, &[])?;
+        let identity = read_all(tls.identity.as_slice().as_flattened(), &[])?;
+        let connector = connector(&authorities, &identity)?;
+        Ok(Self {
+            tls: Arc::new(tls.clone()),
+            loaded: Arc::new(Mutex::new(Loaded { authorities, identity, connector })),
+            server_name: tls.server_name.as_deref().map(server_name).transpose()?,
+        })
     }
 
     pub(super) async fn secure(&self, io: Box<dyn Io>, address: &Address) -> Result<Box<dyn Io>> {
         let host = address.name.rsplit_once(':').map_or("", |(host, _)| host);
         let name = self.server_name.clone().map_or_else(|| server_name(host), Ok)?;
-        let stream = self.connector.connect(name, io).await;
+        let stream = self.current().await?.connect(name, io).await;
         Ok(Box::new(stream.map_err(|error| failure::from_io("the TLS handshake failed", &error))?))
+    }
+
+    async fn current(&self) -> Result<TlsConnector> {
+        let mut sources = self.tls.authorities.iter().chain(self.tls.identity.iter().flatten());
+        if !sources.any(|pem| matches!(pem, Pem::File(_))) {
+            return Ok(lock(&self.loaded).connector.clone());
+        }
+        let (tls, loaded) = (self.tls.clone(), self.loaded.clone());
+        let refresh = move || {
+            let mut loaded = lock(&loaded);
+            // The two parts change apart, so that a broken one does not hold up the other.
+            let outcomes = [loaded.refresh_authorities(&tls), loaded.refresh_identity(&tls)];
+            (loaded.connector.clone(), outcomes)
+        };
+        let (connector, outcomes) =
+            tokio::task::spawn_blocking(refresh).await.map_err(Error::unavailable)?;
+        for error in outcomes.into_iter().filter_map(Result::err) {
+            tracing::warn!(%error, "a TLS file has changed; its last good content stays in use");
+        }
+        Ok(connector)
     }
 }
 
-fn text(pem: impl AsRef<[u8]>) -> String {
-    super::without_bom(&String::from_utf8_lossy(pem.as_ref())).into()
+impl Loaded {
+    fn refresh_authorities(&mut self, tls: &Tls) -> Result<()> {
+        let authorities = read_all(&tls.authorities, &self.authorities)?;
+        if authorities != self.authorities {
+            self.connector = connector(&authorities, &self.identity)?;
+            self.authorities = authorities;
+        }
+        Ok(())
+    }
+
+    fn refresh_identity(&mut self, tls: &Tls) -> Result<()> {
+        let identity = read_all(tls.identity.as_slice().as_flattened(), &self.identity)?;
+        if identity != self.identity {
+            self.connector = connector(&self.authorities, &identity)?;
+            self.identity = identity;
+        }
+        Ok(())
+    }
+}
+
+fn read_all(sources: &[Pem], last: &[String]) -> Result<Vec<String>> {
+    sources.iter().enumerate().map(|(index, pem)| pem.read(last.get(index))).collect()
+}
+
+/// `identity` is a chain and its key, or empty.
+fn connector(authorities: &[String], identity: &[String]) -> Result<TlsConnector> {
+    let (mut roots, mut given) = (RootCertStore::empty(), Vec::new());
+    for pem in authorities {
+        given.extend(certificates("the CA", pem)?);
+    }
+    for certificate in &given {
+        roots.add(certificate.clone()).map_err(|error| unusable("the CA", error))?;
+    }
+    if given.is_empty() {
+        roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+    }
+    if roots.is_empty() {
+        return Err(Error::config("the system has no root certificates; give a CA"));
+    }
+    // An application that installs a provider, for post-quantum key exchange say, gets that one.
+    #[allow(deprecated, reason = "ring needs only a C compiler; it lacks post-quantum algorithms")]
+    let ring = || Arc::new(rustls::crypto::ring::default_provider());
+    let provider = rustls::crypto::CryptoProvider::get_default().map_or_else(ring, Arc::clone);
+    let usual = WebPkiServerVerifier::builder_with_provider(roots.into(), provider.clone());
+    let verifier = Verifier { usual: usual.build().map_err(Error::config)?, given };
+    let builder = ClientConfig::builder_with_provider(provider)
+        .with_safe_default_protocol_versions()
+        .map_err(Error::config)?
+        .dangerous()
+        .with_custom_certificate_verifier(Arc::new(verifier));
+    let mut config = match identity {
+        [chain, key] => {
+            // The parser's errors can quote the key, so they are not passed on.
+            let key = PrivateKeyDer::from_pem_slice(key.as_bytes())
+                .map_err(|_| unusable("the client key", "it is not an unencrypted key in PEM"))?;
+            (builder.with_client_auth_cert(certificates("the client certificate", chain)?, key))
+                .map_err(|error| unusable("the client certificate with its key", error))?
+        }
+        _ => builder.with_no_client_auth(),
+    };
+    config.alpn_protocols = vec![b"h2".to_vec()];
+    Ok(Arc::new(config).into())
 }
 
 fn certificates(what: &str, pem: &str) -> Result<Vec<CertificateDer<'static>>> {
+    // The parser passes over a first line that is not whole.
+    let last = pem.trim_end().lines().next_back().unwrap_or_default();
+    let is_cut = !last.is_empty() && "-----BEGIN ".starts_with(last);
     match CertificateDer::pem_slice_iter(pem.as_bytes()).collect::<Result<Vec<_>, _>>() {
         Ok(found) if found.is_empty() => Err(unusable(what, "it holds no certificate in PEM")),
+        Ok(_) if is_cut => Err(unusable(what, "it is cut short")),
         found => found.map_err(|error| unusable(what, error)),
     }
 }

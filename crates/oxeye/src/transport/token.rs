@@ -8,6 +8,7 @@ use std::time::Duration;
 use http::HeaderValue;
 use tokio::time::Instant;
 
+use super::file;
 use crate::sync::{BoxFuture, lock};
 use crate::{Error, ErrorKind, Result};
 
@@ -64,7 +65,7 @@ impl Token {
     pub(super) fn validate(&self) -> Result<()> {
         match &*self.0 {
             Source::Fixed(header) => header.clone().map(drop),
-            Source::File { path, .. } => from_file(path, std::fs::read_to_string(path)).map(drop),
+            Source::File { path, .. } => from_file(path, file::read(path)).map(drop),
             Source::Provider(_) => Ok(()),
         }
     }
@@ -79,7 +80,9 @@ impl Token {
                     return Ok(header);
                 }
                 // The file is missing or empty for a moment while some tools replace it.
-                let header = from_file(path, tokio::fs::read_to_string(path).await)
+                let owned = path.clone();
+                let content = tokio::task::spawn_blocking(move || file::read(&owned)).await;
+                let header = from_file(path, content.unwrap_or_else(|error| Err(error.into())))
                     .map_err(|error| Error::unavailable(error.message()))?;
                 *lock(read) = Some((Instant::now(), header.clone()));
                 Ok(header)
@@ -110,7 +113,7 @@ fn from_file(path: &Path, content: std::io::Result<String>) -> Result<HeaderValu
 }
 
 fn header(token: &str) -> Result<HeaderValue> {
-    let token = super::without_bom(token).trim();
+    let token = file::without_bom(token).trim();
     let problem = match token.len() {
         0 => "the token is empty",
         length if length > MAX_TOKEN_BYTES => "the token is longer than 64 KiB",

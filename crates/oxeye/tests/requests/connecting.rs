@@ -142,3 +142,22 @@ fn the_authority_and_the_leaders_addresses_can_be_replaced() {
         assert_eq!(forward.calls(Method::Read).log()[0].authority(), leader);
     });
 }
+
+#[test]
+fn a_pasted_address_works_and_its_namespace_is_honoured() {
+    run(async |network| {
+        let stage = Stage::start(&network, 1).await;
+        let at = |form: &str| builder(&network, form.replace('*', stage.proxy.address()));
+        for form in ["dns:///*", "oxia://*", "oxia://*/default", "oxia://*,*/default"] {
+            at(form).namespace("default").connect().await.unwrap().put("/a", "").await.unwrap();
+        }
+        let pulsar = at("oxia://*/broker");
+        fails(pulsar.clone().connect().await, ErrorKind::NamespaceNotFound, "\"broker\"");
+        let shared = pulsar.clone().share().unwrap();
+        assert_eq!(shared.client().lazy().connect().await.unwrap().namespace(), "broker");
+        for builder in [pulsar, shared.client()] {
+            let contradicted = builder.namespace("default").connect().await;
+            fails(contradicted, ErrorKind::InvalidConfig, "names the namespace \"broker\"");
+        }
+    });
+}

@@ -174,3 +174,93 @@ fn acceptor((certificate, key): Identity) -> tokio_rustls::TlsAcceptor {
     let config = rustls::ServerConfig::builder().with_no_client_auth().with_single_cert(chain, key);
     Arc::new(config.unwrap()).into()
 }
+
+/// A certificate as `openssl req -x509` makes it: marked as a CA, and with no alternative name
+/// unless one is asked for.
+fn self_signed(common_name: &str, names: &[&str], last_year: i32) -> Identity {
+    let names: Vec<_> = names.iter().map(ToString::to_string).collect();
+    let (mut params, key) = (CertificateParams::new(names).unwrap(), KeyPair::generate().unwrap());
+    params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+    params.distinguished_name.push(DnType::OrganizationName, "o".repeat(200));
+    params.distinguished_name.push(DnType::CommonName, common_name);
+    params.not_after = rcgen::date_time_ymd(last_year, 1, 1);
+    (params.self_signed(&key).unwrap().pem(), key.serialize_pem())
+}
+
+#[tokio::test]
+async fn a_self_signed_certificate_is_accepted_if_it_is_the_trusted_one_and_fits() {
+    let other = self_signed("oxia.test", &[], 4000).0;
+    for (common_name, names, last_year, is_trusted, refusal) in [
+        ("Oxia.test", &[][..], 4000, true, None),
+        ("anything", &["oxia.test"], 4000, true, None),
+        ("oxia.test", &[], 4000, false, Some("UnknownIssuer")),
+        ("wrong.test", &[], 4000, true, Some("wrong.test")),
+        ("oxia.test", &["wrong.test"], 4000, true, Some("not valid for name")),
+        ("oxia.test", &[], 2001, true, Some("expired")),
+    ] {
+        let (certificate, key) = self_signed(common_name, names, last_year);
+        let server = Server::builder().tls(&certificate, key).start().await.unwrap();
+        let tls = Tls::new().ca(if is_trusted { &certificate } else { &other });
+        let builder = Client::builder(server.address()).tls(tls.server_name("oxia.test"));
+        match refusal {
+            None => assert_works(builder).await,
+            Some(cause) => drop(fails(builder.connect().await, ErrorKind::Tls, cause)),
+        }
+    }
+}
+
+#[tokio::test]
+async fn new_connections_use_replaced_files_and_ignore_half_written_ones() {
+    let (authorities, folder) = (["old", "new"].map(Authority::new), tempfile::tempdir().unwrap());
+    let mut servers = Vec::new();
+    for ca in &authorities {
+        let (certificate, key) = ca.issue();
+        let server = Server::builder().tls(certificate, key).tls_client_ca(ca.0.pem());
+        servers.push(server.start().await.unwrap());
+    }
+    let [old, new] = authorities.each_ref().map(|ca| {
+        let (certificate, key) = ca.issue();
+        [ca.0.pem(), certificate, key]
+    });
+    let paths = ["ca", "certificate", "key"].map(|name| folder.path().join(name));
+    let save = |texts: [&str; 3]| {
+        paths.iter().zip(texts).for_each(|(path, text)| std::fs::write(path, text).unwrap())
+    };
+    let tls = Tls::new().ca_file(&paths[0]).identity_files(&paths[1], &paths[2]);
+    let builder = Client::builder("oxia.test").tls(tls);
+    fails(builder.clone().connect().await, ErrorKind::InvalidConfig, "cannot read");
+
+    // Each connection is relayed by a task, so that the test can end it and choose the next server.
+    let (target, relay) = (Arc::new(Mutex::new(servers[0].address())), Arc::new(Mutex::new(None)));
+    let (address, running) = (target.clone(), relay.clone());
+    let builder = builder.connector(move |_| {
+        let ((near, mut far), address) =
+            (tokio::io::duplex(1 << 16), address.lock().unwrap().clone());
+        *running.lock().unwrap() = Some(tokio::spawn(async move {
+            let mut server = tokio::net::TcpStream::connect(address).await?;
+            tokio::io::copy_bidirectional(&mut far, &mut server).await
+        }));
+        async { Ok(near) }
+    });
+    save([&old[0], &old[1], &old[2]]);
+    let client = builder.connect().await.unwrap();
+    let reconnect = async |server: usize| {
+        *target.lock().unwrap() = servers[server].address();
+        let relay = relay.lock().unwrap().take().unwrap();
+        relay.abort();
+        let _ = relay.await;
+        client.get("/a").await
+    };
+    let cut_bundle = format!("{}-----BEG", new[0]);
+    for texts in [
+        [&new[0][..200], &new[1][..200], &new[2][..100]],
+        [&cut_bundle, &new[1], &old[2]],
+        ["", "", ""],
+    ] {
+        save(texts);
+        reconnect(0).await.unwrap();
+    }
+    save([&new[0], &new[1], &new[2]]);
+    reconnect(1).await.unwrap();
+    fails(reconnect(0).await, ErrorKind::Tls, "UnknownIssuer");
+}
