@@ -1,7 +1,7 @@
 //! Ownership of tasks, and the locks and randomness that they share.
 
 use std::any::Any;
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::pin::Pin;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::task::{Context, Poll};
@@ -138,6 +138,7 @@ impl<F: Future<Output = ()>> Future for Supervised<F> {
         }
         if let (Some(fate), Err(panic)) = (self.fate.take(), outcome) {
             fate.panicked("one of its tasks", &*panic);
+            resume_unwind(panic);
         }
         Poll::Ready(())
     }

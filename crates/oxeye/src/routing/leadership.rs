@@ -166,7 +166,7 @@ impl Router {
         let mut is_denied = false;
         if let Some(leader) = ours.leader(child) {
             let Err(error) = self.ask_term(leader, child.id, BRIEF).await else { return true };
-            is_denied = error.reason() == Some(Reason::NotLeader) && hint(&error).is_none();
+            is_denied = error.reason() == Some(Reason::NotLeader) && self.hinted(&error).is_none();
         }
         match map.leader(parent) {
             _ if is_denied => false,
@@ -210,12 +210,8 @@ impl Router {
         let Dispute { shard, followed, named } = dispute;
         let ours = self.ask_term(followed, shard.id, BRIEF);
         let (ours, theirs) = tokio::join!(biased; ours, self.term(named, shard.id, PATIENCE));
-        let abdicates = |error: &Error| {
-            hint(error)
-                .is_some_and(|hint| self.pool.leader(hint, None).is_ok_and(|it| it == *named))
-        };
         let rank = match (ours, theirs) {
-            (Err(error), _) if abdicates(&error) => Rank::Higher,
+            (Err(error), _) if self.hinted(&error).as_ref() == Some(named) => Rank::Higher,
             (_, None) => Rank::Lower,
             (Err(_), Some(_)) => Rank::Unopposed,
             (Ok(ours), Some(theirs)) => {
@@ -225,7 +221,10 @@ impl Router {
         let leads = match rank {
             Rank::Lower => false,
             Rank::Same | Rank::Higher => true,
-            Rank::Unknown | Rank::Unopposed => self.commits(named, shard.id).await != Some(false),
+            Rank::Unknown | Rank::Unopposed => match self.commits(named, shard.id).await {
+                Some(commits) => commits,
+                None => !self.is_contradicted(named, shard.id).await,
+            },
         };
         tracing::debug!(shard = shard.id, %followed, %named, ?rank, leads, "checked a new leader");
         if leads {
@@ -233,10 +232,22 @@ impl Router {
         }
         leads
     }
-}
 
-fn hint(error: &Error) -> Option<&str> {
-    Some(&error.refusal()?.hint.as_ref()?.leader_address)
+    /// Whether other nodes say who leads `shard`, and none of them names `node`.
+    async fn is_contradicted(&self, node: &Address, shard: i64) -> bool {
+        let opinion = async |other: Address| match self.ask_term(&other, shard, BRIEF).await {
+            Ok(_) => None,
+            Err(error) => self.hinted(&error),
+        };
+        let others = self.nodes().into_iter().filter(|other| other != node);
+        let named: Vec<_> = join_all(others.map(opinion)).await.into_iter().flatten().collect();
+        !named.is_empty() && !named.contains(node)
+    }
+
+    /// The leader that a refusal points to.
+    fn hinted(&self, refusal: &Error) -> Option<Address> {
+        self.pool.leader(&refusal.refusal()?.hint.as_ref()?.leader_address, None).ok()
+    }
 }
 
 async fn in_time<T>(patience: Duration, ask: impl Future<Output = Result<T>>) -> Result<T> {

@@ -118,7 +118,9 @@ impl Assignments {
         let failure = Some(error.clone()).filter(|_| pool.seeds.iter().all(has_failed));
         self.router.routing.send_modify(|routing| {
             routing.fatal = failure.clone().filter(|error| !error.is_transient());
-            routing.unreachable = failure.filter(|_| counts);
+            let missing =
+                routing.unreachable.take().filter(|it| it.kind() == ErrorKind::NamespaceNotFound);
+            routing.unreachable = missing.or(failure.filter(|_| counts));
         });
     }
 }
