@@ -3,7 +3,7 @@
 use futures_util::future::join_all;
 use oxeye::{Client, ErrorKind, KeyOrder, Result};
 use oxeye_testkit::internal::CallsExt;
-use oxeye_testkit::internal::proto::messages::WriteRequest;
+use oxeye_testkit::internal::proto::messages::{ReadRequest, WriteRequest};
 use oxeye_testkit::{Code, Method, Reason, Status, run, simulate};
 use tokio::time::sleep;
 
@@ -69,11 +69,13 @@ fn ordinary_writes_ask_the_server_nothing() {
     simulate(0, async |network| {
         let stage = Stage::start(&network, 1).await;
         let client = stage.client().await;
+        let reads = stage.proxy.calls(Method::Read).record::<ReadRequest>();
         client.put("é", b"\xff").index("i", "a/b").await.unwrap();
         client.put("/worker", "").partition_key("p").ephemeral().await.unwrap();
         client.delete_range("a", "é").await.unwrap();
-        let questions = [Method::READS, &[Method::KeepAlive, Method::Write]].concat();
-        assert_eq!(stage.proxy.calls(questions).count(), 0);
+        assert_eq!(stage.proxy.calls([Method::List, Method::KeepAlive, Method::Write]).count(), 0);
+        let mut gets = reads.take().into_iter().flat_map(|read| read.gets);
+        assert!(gets.all(|get| get.key.starts_with(b"__oxia/session/") || get.key == "__oxia/term"));
     });
 }
 
