@@ -12,7 +12,7 @@ use crate::config::Config;
 use crate::lane::Dispatch;
 use crate::metrics::Metrics;
 use crate::read::Run;
-use crate::recipes::Queues;
+use crate::recipes::Recipes;
 use crate::routing::{Router, ShardMap};
 use crate::session::Sessions;
 use crate::shared::Resources;
@@ -41,7 +41,7 @@ pub(crate) struct Context {
     /// There is none if liveness checks are off.
     pub(crate) beat: Option<Beat>,
     pub(crate) callbacks: Callbacks,
-    pub(crate) queues: Queues,
+    pub(crate) recipes: Recipes,
     closed: CancellationToken,
 }
 
@@ -74,7 +74,7 @@ impl Context {
             hub: Hub::default(),
             beat: config.liveness.map(beat),
             callbacks: Callbacks::new(resources.clients.sibling()),
-            queues: Queues::default(),
+            recipes: Recipes::default(),
             closed: CancellationToken::new(),
             config,
         });

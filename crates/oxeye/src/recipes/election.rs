@@ -4,9 +4,12 @@ use std::fmt;
 
 use tokio::time::{Instant, timeout_at};
 
+use super::ORPHAN_CHECK;
+use super::monitor::Monitor;
 use super::queue::{Claim, Hold, Queue, payload};
-use super::{ORPHAN_CHECK, insist};
-use crate::{Client, Error, Event, Key, Notifications, Result, Updates, Value};
+use crate::{
+    Client, Error, Event, Key, Notifications, Result, Status, StatusWatch, Updates, Value,
+};
 
 impl Client {
     /// The election with this name, which may be any string. It has nothing to do with a lock of
@@ -48,7 +51,22 @@ pub struct Leader {
 }
 
 /// The stream from [`Election::observe`]. A reader that falls behind finds only the latest state.
+///
+/// While it cannot follow the election, its [`status`](Self::status) says so. A permanent failure,
+/// such as a revoked token, is its last item.
 pub type Leaders = Updates<Option<Leader>>;
+
+impl Leaders {
+    /// The health of the subscription and of the reads behind it.
+    pub fn status(&self) -> Status {
+        self.status_watch().current()
+    }
+
+    /// A handle that awaits changes of the [`status`](Self::status).
+    pub fn watch_status(&self) -> StatusWatch {
+        self.status_watch()
+    }
+}
 
 impl Election {
     /// Waits until this candidate leads. Like [`Client::lock`] it waits through outages, and
@@ -60,20 +78,23 @@ impl Election {
 
     /// Reads who leads now.
     pub async fn leader(&self) -> Result<Option<Leader>> {
-        leader(&self.queue).await
+        self.client.context().while_open(leader(&self.queue)).await
     }
 
     /// Subscribes to who leads: the present state first, then each new one. `None` is nobody.
     pub async fn observe(&self) -> Result<Leaders> {
         let (events, queue) = (self.queue.notifications().await?, self.queue.clone());
-        let first = leader(&queue).await?;
-        Ok(Updates::spawn(self.client.clone(), |outbox| async move {
-            let (mut events, mut known) = (events, first);
-            loop {
-                outbox.push(|waiting| *waiting = [known.clone()].into());
-                match next_leader(&queue, &mut events, &known).await {
-                    Ok(next) => known = next,
-                    Err(error) => return error,
+        let first = self.leader().await?;
+        Ok(Updates::spawn(self.client.clone(), |outbox| {
+            let monitor = Monitor::new(&queue.client, &events, outbox.status_sender());
+            async move {
+                let (mut events, mut known) = (events, first);
+                loop {
+                    outbox.push(|waiting| *waiting = [known.clone()].into());
+                    match monitor.during(next_leader(&queue, &monitor, &mut events, &known)).await {
+                        Ok(next) => known = next,
+                        Err(error) => return error,
+                    }
                 }
             }
         }))
@@ -87,6 +108,7 @@ async fn leader(queue: &Queue) -> Result<Option<Leader>> {
 
 async fn next_leader(
     queue: &Queue,
+    monitor: &Monitor,
     events: &mut Notifications,
     known: &Option<Leader>,
 ) -> Result<Option<Leader>> {
@@ -102,7 +124,7 @@ async fn next_leader(
                 break;
             }
         }
-        let now = insist(&queue.client, || leader(queue)).await;
+        let now = monitor.retry(|| leader(queue)).await?;
         if now != *known {
             return Ok(now);
         }

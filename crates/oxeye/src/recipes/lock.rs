@@ -110,7 +110,7 @@ impl LockGuard {
     }
 
     /// Whether the lock is lost, or may be. This reads the clock, so it is right even just after
-    /// the process was paused. Once true, it stays true.
+    /// the process was paused or the machine suspended. Once true, it stays true.
     pub fn is_lost(&self) -> bool {
         self.0.is_lost()
     }

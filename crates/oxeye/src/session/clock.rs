@@ -1,4 +1,5 @@
-//! Until when a session is certainly alive, by the client's own clock.
+//! Until when a session is certainly alive, by the client's own clock. All instants are from
+//! [`suspend::now`](super::suspend::now).
 
 use std::time::Duration;
 
@@ -11,7 +12,7 @@ pub(super) struct Clock {
     /// The timeout, less a margin for drift and for the time that the holder needs to react.
     span: Duration,
     /// When the last answered heartbeat was sent.
-    answered: Instant,
+    pub(super) answered: Instant,
     /// When the last one was sent that a committed write followed. Only that proves anything, since
     /// a leader that is cut off from its peers goes on answering heartbeats.
     proved: Instant,

@@ -8,6 +8,8 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::clock::Clock;
+use super::ownership::Ownership;
+use super::suspend;
 use crate::context::Context;
 use crate::routing::ShardKey;
 use crate::sync::lock;
@@ -43,6 +45,9 @@ pub(super) struct State {
     pub(super) hurry: Notify,
     /// Why the last heartbeat failed, if it did.
     pub(super) trouble: Mutex<Option<Error>>,
+    pub(super) ownership: Mutex<Ownership>,
+    /// Signalled when the session is found again after a restart, a move or a split.
+    pub(super) recoveries: watch::Sender<()>,
     cause: OnceLock<Error>,
     lost: CancellationToken,
 }
@@ -56,6 +61,8 @@ impl Session {
             clock: watch::Sender::new(Clock::new(context.config.session_timeout, sent)),
             hurry: Notify::new(),
             trouble: Mutex::default(),
+            ownership: Mutex::default(),
+            recoveries: watch::Sender::default(),
             cause: OnceLock::new(),
             lost: CancellationToken::new(),
         }))
@@ -72,11 +79,12 @@ impl Session {
     }
 
     /// Whether the session has ended, or may have. This reads the clock, so it is right even just
-    /// after the process was paused. Once true, it stays true.
+    /// after the process was paused or the machine suspended. Once true, it stays true.
     pub fn is_lost(&self) -> bool {
-        if self.0.cause.get().is_none() && Instant::now() >= self.0.clock.borrow().deadline() {
+        if self.0.cause.get().is_none() && suspend::now() >= self.0.clock.borrow().deadline() {
             let late = Error::new(ErrorKind::SessionLost, "the session was not renewed in time");
-            self.lose(lock(&self.0.trouble).take().into_iter().fold(late, Error::because));
+            let trouble = lock(&self.0.trouble).take();
+            self.lose(trouble.into_iter().fold(late, Error::because));
         }
         self.0.cause.get().is_some()
     }
@@ -98,7 +106,7 @@ impl Session {
         let mut renewals = self.0.clock.subscribe();
         while !self.is_lost() {
             lease.granted = self.0.clock.send_if_modified(|clock| {
-                let grant = clock.can_grant(Instant::now());
+                let grant = clock.can_grant(suspend::now());
                 clock.granted += usize::from(grant);
                 grant
             });
@@ -118,6 +126,20 @@ impl Session {
     pub(crate) fn lose(&self, cause: Error) {
         let _ = self.0.cause.set(cause.on_shard(self.shard()));
         self.0.lost.cancel();
+    }
+
+    /// Whether a loss has been noticed. It wakes nobody, so it may be asked under a lock.
+    pub(crate) fn is_known_lost(&self) -> bool {
+        self.0.cause.get().is_some()
+    }
+
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    /// Changes whenever the session has come through something in which a server can lose writes.
+    pub(crate) fn recoveries(&self) -> watch::Receiver<()> {
+        self.0.recoveries.subscribe()
     }
 
     /// Whether `shard` is the session's own or descends from it. Children have higher ids.

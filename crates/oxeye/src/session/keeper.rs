@@ -4,29 +4,47 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::{join_all, try_join_all};
-use oxeye_proto::internal;
-use oxeye_proto::messages::{
-    Empty, GetRequest, GetResponse, SessionRequest, Status, WriteRequest, WriteResponse,
-};
+use oxeye_proto::messages::{Empty, SessionRequest, WriteRequest, WriteResponse};
 use oxeye_proto::method::Method;
-use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio::time::{Instant, sleep, sleep_until};
 
-use super::{Session, SessionLoss};
-use crate::config::Config;
+use super::closing::close;
+use super::ownership::Site;
+use super::{Session, SessionLoss, in_time, passing, suspend};
 use crate::context::Context;
 use crate::routing::{ShardKey, retry};
 use crate::sync::lock;
 use crate::transport::Address;
 use crate::{Error, ErrorKind, Result};
 
-pub(super) async fn run(context: Arc<Context>, session: Session) {
+/// Of this many heartbeat intervals, one pays for a check of the session's id: a proxy can hide
+/// every sign of a restart. The heartbeats are spread evenly over the rest.
+const INTERVALS_PER_CHECK: u32 = 20;
+/// Timers stand still during a suspend, so none is set for longer than this.
+const LONGEST_NAP: Duration = Duration::from_millis(500);
+
+/// Announces the loss when the task is dropped, as by a runtime that shuts down.
+pub(super) struct Keeper {
+    pub(super) context: Arc<Context>,
+    pub(super) session: Session,
+}
+
+impl Drop for Keeper {
+    fn drop(&mut self) {
+        self.session.lose(self.context.tasks.closed_error());
+    }
+}
+
+pub(super) async fn run(keeper: Keeper) {
+    let Keeper { context, session } = &keeper;
     let stop = &context.sessions.tasks.stop;
     tokio::select! {
         biased;
-        () = stop.cancelled() => session.lose(Error::closed()),
+        () = stop.cancelled() => session.lose(context.tasks.closed_error()),
         _ = session.lost() => {}
-        () = watch_clock(&session) => {}
-        error = renew(&context, &session) => session.lose(error),
+        () = watch_clock(session) => {}
+        error = renew(context, session) => session.lose(error),
+        error = check_routinely(context, session) => session.lose(error),
     }
     let cause = session.lost().await;
     let lost = cause.kind() != ErrorKind::Closed;
@@ -48,27 +66,18 @@ pub(super) async fn run(context: Arc<Context>, session: Session) {
     };
     tokio::select! {
         biased;
-        () = close(&context, &session, lost) => {}
+        () = close(context, session, lost) => {}
         () = closed => {}
     }
-}
-
-/// Bounds one attempt, so that a call that hangs leaves time for another.
-pub(super) async fn in_time<T>(
-    config: &Config,
-    attempt: impl Future<Output = Result<T>>,
-) -> Result<T> {
-    let patience = config.session_timeout / 3;
-    timeout(patience, attempt).await.unwrap_or_else(|_| Err(Error::timeout(patience, None)))
 }
 
 async fn watch_clock(session: &Session) {
     let mut clock = session.0.clock.subscribe();
     while !session.is_lost() {
-        let deadline = clock.borrow_and_update().deadline();
+        let left = clock.borrow_and_update().deadline() - suspend::now();
         tokio::select! {
             biased;
-            () = sleep_until(deadline) => {}
+            () = sleep(left.min(LONGEST_NAP)) => {}
             _ = clock.changed() => {}
         }
     }
@@ -76,18 +85,24 @@ async fn watch_clock(session: &Session) {
 
 /// Sends heartbeats until the server shows that the session is gone.
 async fn renew(context: &Context, session: &Session) -> Error {
-    let mut next = Instant::now() + context.config.heartbeat_interval();
+    let interval =
+        context.config.heartbeat_interval() * INTERVALS_PER_CHECK / (INTERVALS_PER_CHECK - 1);
+    let age = suspend::now() - session.0.clock.borrow().answered;
+    let mut next = Instant::now() + interval.saturating_sub(age);
     loop {
         tokio::select! {
             biased;
             () = sleep_until(next) => {}
             () = session.0.hurry.notified() => {}
         }
-        next = Instant::now() + context.config.heartbeat_interval();
+        if session.is_lost() {
+            return session.lost().await;
+        }
+        next = Instant::now() + interval;
         let prove = session.0.clock.borrow().wanted > 0;
         match beat_everywhere(context, session, prove).await {
             Ok(sent) => {
-                session.0.clock.send_modify(|clock| clock.renew(sent, prove, Instant::now()))
+                session.0.clock.send_modify(|clock| clock.renew(sent, prove, suspend::now()))
             }
             Err(error) if error.kind() == ErrorKind::SessionLost => return error,
             Err(error) if error.kind() == ErrorKind::ShardNotFound => next = Instant::now(),
@@ -96,8 +111,25 @@ async fn renew(context: &Context, session: &Session) -> Error {
     }
 }
 
-/// After a split each child expires its copy alone, so the oldest of their heartbeats counts.
-async fn beat_everywhere(context: &Context, session: &Session, prove: bool) -> Result<Instant> {
+/// Checks the id now and then, until it is no longer the session's.
+async fn check_routinely(context: &Context, session: &Session) -> Error {
+    let interval = context.config.heartbeat_interval() * INTERVALS_PER_CHECK;
+    loop {
+        sleep(interval).await;
+        let checks = shards(context, session).await.unwrap_or_default().into_iter().map(|shard| {
+            retry(context, shard, interval, move |address| async move {
+                Site { context, address: &address, shard, session }.confirm().await
+            })
+        });
+        let mut errors = join_all(checks).await.into_iter().filter_map(Result::err);
+        if let Some(loss) = errors.find(|error| error.kind() == ErrorKind::SessionLost) {
+            return loss;
+        }
+    }
+}
+
+/// The session's shard, or its descendants.
+async fn shards(context: &Context, session: &Session) -> Result<Vec<ShardKey>> {
     let patience = context.config.session_timeout;
     let shards = context.router.owners(session.0.shard.hashes, patience).await?;
     if shards.iter().any(|shard| shard.id < session.shard()) {
@@ -106,11 +138,18 @@ async fn beat_everywhere(context: &Context, session: &Session, prove: bool) -> R
     if !shards.iter().all(|&shard| session.covers(shard)) {
         return Err(Error::new(ErrorKind::SessionLost, "the namespace was set up anew"));
     }
-    let beats = shards.into_iter().map(|shard| {
-        retry(context, shard, patience, move |address| async move {
-            let beat =
-                in_time(&context.config, beat(context, &address, shard, session, prove)).await;
-            beat.inspect_err(|error| *lock(&session.0.trouble) = Some(error.clone()))
+    Ok(shards)
+}
+
+/// After a split each child expires its copy alone, so the oldest of their heartbeats counts.
+async fn beat_everywhere(context: &Context, session: &Session, prove: bool) -> Result<Instant> {
+    let beats = shards(context, session).await?.into_iter().map(|shard| {
+        retry(context, shard, context.config.session_timeout, move |address: Address| async move {
+            let site = Site { context, address: &address, shard, session };
+            site.beat(prove).await.inspect_err(|error| {
+                site.disturb();
+                *lock(&session.0.trouble) = Some(error.clone());
+            })
         })
     });
     let sent = try_join_all(beats).await?.into_iter().min().expect("every hash has an owner");
@@ -118,101 +157,36 @@ async fn beat_everywhere(context: &Context, session: &Session, prove: bool) -> R
     Ok(sent)
 }
 
-/// Returns when the heartbeat was sent.
-async fn beat(
-    context: &Context,
-    address: &Address,
-    shard: ShardKey,
-    session: &Session,
-    prove: bool,
-) -> Result<Instant> {
-    let sent = Instant::now();
-    call(context, address, Method::KeepAlive, shard, session).await?;
-    if prove {
-        let empty = WriteRequest { shard: Some(shard.id), ..WriteRequest::default() };
-        context.pool.unary::<WriteResponse>(address, Method::Write, &empty).await?;
-    }
-    Ok(sent)
-}
-
-/// Ends the session on the server. The id of one that was `lost` may be another's by now.
-async fn close(context: &Context, session: &Session, lost: bool) {
-    let patience = context.config.session_timeout.max(Duration::from_secs(30));
-    let Some(map) = context.router.current() else { return };
-    let shards = map.keys().filter(|&shard| session.covers(shard));
-    let closes = shards.map(|shard| {
-        retry(context, shard, patience, move |address| async move {
-            let close = async {
-                if lost && !is_still_stored(context, &address, shard, session).await? {
-                    return Ok(());
-                }
-                if !lost && is_anothers(context, &address, shard, session).await {
-                    return Ok(());
-                }
-                call(context, &address, Method::CloseSession, shard, session).await
-            };
-            match in_time(&context.config, close).await {
-                // A closing client does not wait for a server that is down. The session expires.
-                Err(error) if error.refusal().is_none() && context.is_closing() => Ok(()),
-                result => result,
+impl Site<'_> {
+    /// Returns when the heartbeat was sent.
+    async fn beat(self, prove: bool) -> Result<Instant> {
+        let Self { context, address, shard, .. } = self;
+        if self.is_disturbed() {
+            self.confirm().await?;
+        }
+        let sent = suspend::now();
+        match self.call(Method::KeepAlive).await {
+            // A node in an election or a split denies sessions that are alive. Reads do check
+            // leadership, so the session counts as gone only if its proof is.
+            Err(denial) if denial.kind() == ErrorKind::SessionLost => {
+                self.disturb();
+                self.confirm().await?;
+                return Err(passing(&denial));
             }
-        })
-    });
-    join_all(closes).await;
-}
+            result => result?,
+        }
+        if prove {
+            let empty = WriteRequest { shard: Some(shard.id), ..WriteRequest::default() };
+            let write = context.pool.unary::<WriteResponse>(address, Method::Write, &empty);
+            in_time(&context.config, write).await?;
+        }
+        Ok(sent)
+    }
 
-/// A wiped server gives ids out again. A session's record ends with its client's identity.
-async fn is_still_stored(
-    context: &Context,
-    address: &Address,
-    shard: ShardKey,
-    session: &Session,
-) -> Result<bool> {
-    let record = read_record(context, address, shard, session).await?;
-    let _turn = context.sessions.turn(shard).await;
-    let reused = context.sessions.find(shard).is_some_and(|new| new.id() == session.id());
-    Ok(!reused && record.value.is_some_and(|value| value.ends_with(&context.identity)))
-}
-
-/// The loss of a session to a wipe goes unnoticed if another client gets its id at once.
-async fn is_anothers(
-    context: &Context,
-    address: &Address,
-    shard: ShardKey,
-    session: &Session,
-) -> bool {
-    let record = read_record(context, address, shard, session).await;
-    record.is_ok_and(|record| record.value.is_some_and(|value| !value.ends_with(&context.identity)))
-}
-
-async fn read_record(
-    context: &Context,
-    address: &Address,
-    shard: ShardKey,
-    session: &Session,
-) -> Result<GetResponse> {
-    let key = internal::session_key(session.id()).into();
-    let get = GetRequest { key, include_value: true, ..GetRequest::default() };
-    Ok(context.pool.read(address, shard.id, vec![get]).await?.swap_remove(0))
-}
-
-/// A node in an election or a split denies sessions that are alive. Reads do check leadership, so
-/// the session counts as gone only if its record is.
-async fn call(
-    context: &Context,
-    address: &Address,
-    method: Method,
-    shard: ShardKey,
-    session: &Session,
-) -> Result<()> {
-    let request = SessionRequest { shard: shard.id, session_id: session.id() };
-    let denial = match context.pool.unary::<Empty>(address, method, &request).await {
-        Err(error) if error.kind() == ErrorKind::SessionLost => error,
-        result => return result.map(drop),
-    };
-    match read_record(context, address, shard, session).await {
-        Ok(record) if record.status == Status::KeyNotFound as i32 => Err(denial),
-        Err(error) if error.is_transient() => Err(error),
-        _ => Err(Error::unavailable(denial.message()).with_refusal(denial.refusal().cloned())),
+    pub(super) async fn call(self, method: Method) -> Result<()> {
+        let Self { context, address, shard, session } = self;
+        let request = SessionRequest { shard: shard.id, session_id: session.id() };
+        in_time(&context.config, context.pool.unary::<Empty>(address, method, &request)).await?;
+        Ok(())
     }
 }

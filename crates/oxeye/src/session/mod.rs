@@ -1,8 +1,13 @@
-//! Sessions, which own ephemeral records (W6).
+//! Sessions, which own ephemeral records.
 
 mod clock;
+mod closing;
+mod foreign;
 mod handle;
 mod keeper;
+mod ownership;
+mod stored;
+mod suspend;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
@@ -11,15 +16,20 @@ use oxeye_proto::hash::HashRange;
 use oxeye_proto::messages::{CreateSessionRequest, CreateSessionResponse};
 use oxeye_proto::method::Method;
 use tokio::sync::broadcast;
-use tokio::time::Instant;
+use tokio::time::timeout;
 use tracing::Instrument;
 
+pub(crate) use foreign::ForeignSession;
 pub use handle::{Lease, Session};
+use ownership::Site;
+pub(crate) use stored::Links;
 
+use crate::config::Config;
 use crate::context::Context;
 use crate::routing::{ShardKey, retry};
 use crate::subscription::Updates;
 use crate::sync::{Tasks, lock};
+use crate::transport::Address;
 use crate::{Client, Error, ErrorKind, Result};
 
 /// How many announcements of loss wait for a reader before the oldest is dropped.
@@ -47,6 +57,7 @@ pub(crate) struct Sessions {
     /// One lock per shard, held while a session is started there.
     starting: Mutex<BTreeMap<ShardKey, Arc<tokio::sync::Mutex<()>>>>,
     losses: std::sync::OnceLock<broadcast::Sender<SessionLoss>>,
+    probed: foreign::Probed,
 }
 
 impl Sessions {
@@ -56,6 +67,7 @@ impl Sessions {
             live: Mutex::default(),
             starting: Mutex::default(),
             losses: Default::default(),
+            probed: Default::default(),
         }
     }
 
@@ -73,8 +85,10 @@ impl Sessions {
     /// After a split, the parent's session serves both children.
     fn find(&self, shard: ShardKey) -> Option<Session> {
         let mut live = lock(&self.live);
-        live.retain(|session| !session.is_lost());
-        live.iter().find(|session| session.covers(shard)).cloned()
+        live.retain(|session| !session.is_known_lost());
+        let found: Vec<_> = live.iter().filter(|session| session.covers(shard)).cloned().collect();
+        drop(live);
+        found.into_iter().find(|session| !session.is_lost())
     }
 }
 
@@ -102,18 +116,51 @@ pub(crate) async fn for_shard(context: &Arc<Context>, shard: ShardKey) -> Result
     };
     // Repeating this is safe: a session whose id never arrived owns nothing, and expires.
     let create = |address| async move {
-        let sent = Instant::now();
+        let sent = suspend::now();
         let create = pool.unary::<CreateSessionResponse>(&address, Method::CreateSession, request);
-        Ok((keeper::in_time(config, create).await?.session_id, sent))
+        let session = Session::new(context, shard, in_time(config, create).await?.session_id, sent);
+        Site { context, address: &address, shard, session: &session }.establish().await?;
+        Ok(session)
     };
-    let (id, sent) = retry(context, shard, config.request_timeout, create).await?;
-    let session = Session::new(context, shard, id, sent);
+    let session = retry(context, shard, config.request_timeout, create).await?;
+    let id = session.id();
     let span = tracing::debug_span!(parent: None, "session", shard = shard.id, id);
     tracing::debug!(parent: &span, "started a session");
     context.metrics.session_started(shard.id);
     lock(&sessions.live).push(session.clone());
-    sessions.tasks.spawn(keeper::run(context.clone(), session.clone()).instrument(span));
+    let keeper = keeper::Keeper { context: context.clone(), session: session.clone() };
+    sessions.tasks.spawn(keeper::run(keeper).instrument(span));
     Ok(session)
+}
+
+/// Checks that the session's id is still its own at `address`, and announces the loss if not.
+pub(crate) async fn confirm(
+    context: &Context,
+    session: &Session,
+    shard: ShardKey,
+    address: &Address,
+) -> Result<()> {
+    match (Site { context, address, shard, session }).confirm().await {
+        Err(error) if error.kind() == ErrorKind::SessionLost => {
+            session.lose(error.clone());
+            Err(error)
+        }
+        result => result,
+    }
+}
+
+/// Bounds one attempt, so that a call that hangs leaves time for another.
+pub(crate) async fn in_time<T>(
+    config: &Config,
+    attempt: impl Future<Output = Result<T>>,
+) -> Result<T> {
+    let patience = config.session_timeout / 3;
+    timeout(patience, attempt).await.unwrap_or_else(|_| Err(Error::timeout(patience, None)))
+}
+
+/// A denial of a session that is still stored, as trouble to wait out.
+fn passing(denial: &Error) -> Error {
+    Error::unavailable(denial.message()).with_refusal(denial.refusal().cloned())
 }
 
 pub(crate) fn losses(client: Client) -> SessionLosses {

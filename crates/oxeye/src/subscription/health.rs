@@ -187,6 +187,10 @@ impl Board {
         }
     }
 
+    pub(super) fn sender(&self) -> watch::Sender<Status> {
+        self.0.clone()
+    }
+
     pub(super) fn watch(&self) -> StatusWatch {
         StatusWatch(self.0.subscribe())
     }

@@ -12,7 +12,7 @@ use super::Listener;
 use super::callback::{Control, Deliver, listen};
 use super::health::Board;
 use crate::sync::{BoxFuture, Task, Tasks, lock};
-use crate::{Client, Error, Result};
+use crate::{Client, Error, Result, Status, StatusWatch};
 
 /// A stream of [`SequenceUpdates`](crate::SequenceUpdates), [`ShardUpdates`](crate::ShardUpdates)
 /// or [`SessionLosses`](crate::SessionLosses). It keeps its client alive, and dropping it cancels
@@ -49,6 +49,10 @@ impl<T> Outbox<T> {
     /// Lets `add` change the waiting items. It keeps their number bounded.
     pub(crate) fn push(&self, add: impl FnOnce(&mut VecDeque<T>)) {
         self.change(|mail| add(&mut mail.items));
+    }
+
+    pub(crate) fn status_sender(&self) -> tokio::sync::watch::Sender<Status> {
+        self.board.sender()
     }
 
     fn end(&self, failure: Option<Error>) {
@@ -114,6 +118,10 @@ impl<T: Send + 'static> Updates<T> {
     /// Ends the subscription, and returns once its calls are cancelled.
     pub async fn close(&self) {
         self.handle.stop().await;
+    }
+
+    pub(crate) fn status_watch(&self) -> StatusWatch {
+        self.board().watch()
     }
 
     pub(super) fn board(&self) -> &Board {

@@ -57,6 +57,9 @@ struct Stream {
     used: bool,
     /// When the node was seen to have lost the shard.
     deposed: Option<Instant>,
+    /// The session whose id was found to be ours after the stream opened. A server that is wiped
+    /// gives the id to another client, but it also ends the stream.
+    confirmed: Option<Session>,
 }
 
 enum Done {
@@ -64,6 +67,7 @@ enum Done {
     Moved,
     Examined(Hazard, Result<Verdict>),
     Session(Result<Session>),
+    Confirmed(Address, Result<Session>),
     /// The keys that the check of a sequence has read.
     Highest(Key, Result<Vec<Option<Bytes>>>),
 }
@@ -71,6 +75,7 @@ enum Done {
 enum Need {
     Verdict(Hazard),
     Session,
+    Confirmation(Session),
     SequenceCheck,
     Refusal(Error),
 }
@@ -156,6 +161,9 @@ impl Lane {
                 Some(Need::Refusal(error)) => self.queue.fail_front(error),
                 Some(Need::Verdict(hazard)) => self.chore = Some(self.examine(hazard)),
                 Some(Need::Session) => self.chore = Some(self.start_session()),
+                Some(Need::Confirmation(session)) => {
+                    self.chore = Some(self.confirm(session, leader.clone()))
+                }
                 // The read must see what the batches in flight write.
                 Some(Need::SequenceCheck) if !self.in_flight.is_empty() => return,
                 Some(Need::SequenceCheck) => self.chore = self.read_highest(),
@@ -214,6 +222,11 @@ impl Lane {
                 }
             }
         };
+        if let Some((session, stream)) = session.zip(self.stream.as_ref())
+            && !stream.confirmed.as_ref().is_some_and(|confirmed| confirmed.is(session))
+        {
+            return Some(Need::Confirmation(session.clone()));
+        }
         options.request.session_id = session.map(Session::id);
         options.request.client_identity = session.map(|_| context.identity.clone());
         let unchecked = options.sequence && !self.sequences.covers(key, options.deltas().len());
@@ -283,6 +296,19 @@ impl Lane {
         Box::pin(async move { Done::Session(session::for_shard(&context, shard).await) })
     }
 
+    fn confirm(&self, session: Session, address: Address) -> BoxFuture<Done> {
+        let (context, shard) = (self.queue.context.clone(), self.queue.pursuit.shard);
+        let moved = self.queue.pursuit.moved();
+        Box::pin(async move {
+            let confirmed = tokio::select! {
+                biased;
+                () = moved => return Done::Moved,
+                confirmed = session::confirm(&context, &session, shard, &address) => confirmed,
+            };
+            Done::Confirmed(address, confirmed.map(|()| session))
+        })
+    }
+
     fn read_highest(&mut self) -> Option<BoxFuture<Done>> {
         let (context, shard) = (self.queue.context.clone(), self.queue.pursuit.shard);
         let prefix = self.queue.front()?.key.clone();
@@ -299,14 +325,24 @@ impl Lane {
             Done::Moved => {}
             Done::Opened(address, Ok(call)) => {
                 self.verdicts = Verdicts::default();
-                self.stream =
-                    Some(Stream { call, address, answered: false, used: true, deposed: None });
+                let (answered, used, deposed, confirmed) = (false, true, None, None);
+                self.stream = Some(Stream { call, address, answered, used, deposed, confirmed });
             }
-            Done::Opened(address, Err(error)) if error.is_transient() => {
+            Done::Confirmed(_, Ok(session)) => {
+                if let Some(stream) = &mut self.stream {
+                    stream.confirmed = Some(session);
+                }
+            }
+            Done::Opened(address, Err(error)) | Done::Confirmed(address, Err(error))
+                if error.is_transient() =>
+            {
                 self.queue.failed(address, error)
             }
             Done::Opened(_, Err(error)) => self.queue.fail_all(&error),
             Done::Examined(hazard, Ok(verdict)) => self.verdicts.insert(hazard, verdict),
+            // The front job finds by itself that its session is lost.
+            Done::Confirmed(_, Err(error)) if error.kind() == ErrorKind::SessionLost => {}
+            Done::Confirmed(_, Err(error)) => self.queue.fail_all(&error),
             Done::Session(Ok(session)) => self.session = Some(session),
             Done::Highest(prefix, Ok(found)) => self.check_sequence(prefix, &found),
             // The jobs' own deadlines, or the handover, settle these.
@@ -400,8 +436,12 @@ impl Lane {
     /// Drops the stream and settles its unanswered writes (W2).
     fn end_stream(&mut self, error: Error, not_applied: bool) {
         self.renewed = false;
-        let Some(Stream { address, .. }) = self.stream.take() else { return };
+        let Some(Stream { address, answered, .. }) = self.stream.take() else { return };
         let error = error.on_shard(self.queue.shard()).at(&address.target);
+        // It was refused while its first batch waited for a session to be confirmed.
+        if !answered && self.in_flight.is_empty() && error.is_rejection() {
+            return self.queue.fail_all(&error);
+        }
         if self.in_flight.is_empty() && self.queue.is_empty() {
             return;
         }

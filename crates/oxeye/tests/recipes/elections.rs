@@ -37,7 +37,7 @@ fn an_observer_sees_each_candidate_lead_in_turn() {
 }
 
 #[test]
-fn r45_a_candidate_does_not_take_its_lingering_record_for_its_own() {
+fn a_candidate_does_not_take_its_lingering_record_for_its_own() {
     simulate(1, async |network| {
         let stage = Stage::start(&network, 1).await;
         let (a, b) = (stage.client().await.election("e"), stage.direct().await);

@@ -1,10 +1,9 @@
 //! Locks through lost sessions, lost replies, cut-off leaders and splits.
 
 use oxeye::{Client, ErrorKind, LockGuard};
-use oxeye_proto::internal::session_key;
-use oxeye_proto::messages::{GetResponse, ReadResponse, Status, WriteRequest};
+use oxeye_proto::messages::{SessionRequest, WriteRequest};
 use oxeye_testkit::internal::{CallsExt, RawClient};
-use oxeye_testkit::{Code, Cut, Method, Split, TestServer, simulate};
+use oxeye_testkit::{Code, Cut, KeyOrder, Method, Reason, Split, TestServer, simulate};
 use tokio::time::{sleep, timeout};
 
 use crate::shared::{acquired, await_claims, claims, queue_of, soon, wait_in_line};
@@ -18,7 +17,7 @@ async fn write_fenced(client: &Client, guard: &LockGuard) -> bool {
 }
 
 #[test]
-fn r43_a_waiter_whose_session_expired_queues_again() {
+fn a_waiter_whose_session_expired_queues_again() {
     simulate(1, async |network| {
         let stage = Stage::start(&network, 1).await;
         let (a, b) = (stage.client().await, stage.client().await);
@@ -37,7 +36,7 @@ fn r43_a_waiter_whose_session_expired_queues_again() {
 }
 
 #[test]
-fn r44_a_paused_holder_knows_first_is_fenced_off_and_leaves_its_successor_alone() {
+fn a_paused_holder_knows_first_is_fenced_off_and_leaves_its_successor_alone() {
     simulate(1, async |network| {
         let stage = Stage::start(&network, 1).await;
         let (a, b) = (stage.client().await, stage.direct().await);
@@ -59,7 +58,7 @@ fn r44_a_paused_holder_knows_first_is_fenced_off_and_leaves_its_successor_alone(
 }
 
 #[test]
-fn r46_an_entry_whose_reply_was_lost_is_adopted() {
+fn an_entry_whose_reply_was_lost_is_adopted() {
     simulate(1, async |network| {
         let stage = Stage::start(&network, 1).await;
         let client = stage.client().await;
@@ -70,7 +69,7 @@ fn r46_an_entry_whose_reply_was_lost_is_adopted() {
 }
 
 #[test]
-fn r46_the_entry_of_a_dropped_wait_is_removed_whatever_becomes_of_its_reply() {
+fn the_entry_of_a_dropped_wait_is_removed_whatever_becomes_of_its_reply() {
     for loses_reply in [false, true] {
         simulate(1, async |network| {
             let stage = Stage::start(&network, 1).await;
@@ -92,7 +91,7 @@ fn r46_the_entry_of_a_dropped_wait_is_removed_whatever_becomes_of_its_reply() {
 }
 
 #[test]
-fn r46_an_entry_that_appears_after_its_attempt_gave_up_is_removed() {
+fn an_entry_that_appears_after_its_attempt_gave_up_is_removed() {
     simulate(1, async |network| {
         let stage = Stage::start(&network, 1).await;
         let (client, rival) = (stage.client().await, stage.direct().await);
@@ -230,30 +229,81 @@ fn after_a_wipe_an_old_guard_leaves_the_new_holder_of_its_key_alone() {
 }
 
 #[test]
-fn a_claim_that_outlives_its_session_is_cleared_and_leads_no_election() {
+fn after_a_restore_a_late_release_leaves_the_new_claim_with_its_key_alone() {
+    simulate(1, async |network| {
+        let mut stage = Stage::start(&network, 1).await;
+        let (client, rival) = (stage.client().await, stage.direct().await);
+        for client in [&client, &rival] {
+            client.session(queue_of("l")).await.unwrap();
+        }
+        let backup = stage.server.store().backup();
+        let old = client.lock("l").await.unwrap();
+        let outage = stage.proxy.new_calls(Method::ALL).refuse(Code::Unavailable);
+        stage.server.restore(&backup).await.unwrap();
+        sleep(millis(10)).await;
+        let new = rival.lock("l").await.unwrap();
+        assert_eq!(old.token(), new.token());
+        drop(old);
+        outage.lift();
+        sleep(seconds(60)).await;
+        assert!(!new.is_lost() && client.try_lock("l").await.unwrap().is_none());
+    });
+}
+
+#[test]
+fn a_holder_learns_that_a_restore_took_a_claim_whose_event_had_not_come() {
+    simulate(1, async |network| {
+        let mut stage = Stage::start(&network, 1).await;
+        let client = stage.client().await;
+        let _keeps_the_call = client.notifications().await.unwrap();
+        let session = client.session(queue_of("l")).await.unwrap();
+        let backup = stage.server.store().backup();
+        sleep(millis(100)).await;
+        stage.proxy.open_calls(Method::GetNotifications).hold_replies();
+        let guard = client.lock("l").await.unwrap();
+        stage.server.restore(&backup).await.unwrap();
+        stage.proxy.close_connections();
+        assert_eq!(soon(guard.lost()).await.kind(), ErrorKind::LockLost);
+        assert!(!session.is_lost());
+    });
+}
+
+#[test]
+fn a_holder_without_notifications_learns_that_its_entry_was_deleted() {
     simulate(1, async |network| {
         let stage = Stage::start(&network, 1).await;
-        let (holder, client) = (stage.direct().await, stage.client().await);
-        let _held =
-            (holder.lock("l").await.unwrap(), holder.election("e").campaign("").await.unwrap());
-        let waiter = wait_in_line(&client, "l", 3).await;
-        let mut leaders = client.election("e").observe().await.unwrap();
-        assert!(leaders.try_next().await.unwrap().unwrap().is_some());
-        sleep(seconds(20)).await;
-        assert!(!waiter.is_finished());
-
-        // The embedded server leaves no such record, so the proxy hides the session's instead.
-        let session = session_key(holder.session(queue_of("l")).await.unwrap().id());
-        let session = holder.get(session).await.unwrap().unwrap().version.id;
-        stage.proxy.new_calls(Method::Read).rewrite(move |mut reply: ReadResponse| {
-            for get in &mut reply.gets {
-                if get.version.as_ref().is_some_and(|version| version.version_id == session) {
-                    *get = GetResponse { status: Status::KeyNotFound as i32, ..Default::default() };
-                }
-            }
-            vec![reply]
-        });
-        drop(acquired(waiter).await);
-        assert_eq!(soon(leaders.try_next()).await.unwrap(), Some(None));
+        let (client, operator) = (stage.client().await, stage.direct().await);
+        let guard = client.lock("l").await.unwrap();
+        stage.proxy.new_calls(Method::GetNotifications).refuse(Code::Unavailable);
+        stage.proxy.open_calls(Method::GetNotifications).cut(Code::Unavailable);
+        operator.delete(&claims(&operator).await[0].key).await.unwrap();
+        assert_eq!(timeout(seconds(6), guard.lost()).await.unwrap().kind(), ErrorKind::LockLost);
     });
+}
+
+#[test]
+fn a_waiter_clears_a_claim_whose_session_the_server_forgot_in_a_restart_and_no_other() {
+    for forgets in [true, false] {
+        simulate(1, async |network| {
+            let natural = TestServer::builder().key_order(KeyOrder::Natural);
+            let mut stage = Stage::with(&network, natural).await;
+            let (holder, client) = (stage.direct().await, stage.client().await);
+            let guard = holder.lock("l").await.unwrap();
+            let id = holder.session(queue_of("l")).await.unwrap().id();
+            sleep(seconds(1)).await;
+            stage.server.restart().await.unwrap();
+            // The embedded server forgets nothing, so the proxy denies the session instead.
+            let (keep, beats) = std::sync::mpsc::channel();
+            stage.proxy.new_calls(Method::KeepAlive).screen(move |beat: SessionRequest| {
+                let is_holders = beat.session_id == id && keep.send(()).is_ok();
+                (is_holders && forgets).then(|| Reason::SessionNotFound.into())
+            });
+            let waiter = wait_in_line(&client, "l", 2).await;
+            sleep(seconds(44)).await;
+            assert!(!waiter.is_finished());
+            sleep(seconds(200)).await;
+            assert_eq!((waiter.is_finished(), guard.is_lost()), (forgets, forgets));
+            assert_eq!(beats.try_iter().count(), 1);
+        });
+    }
 }

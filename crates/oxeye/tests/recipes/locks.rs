@@ -34,7 +34,7 @@ fn waiters_are_woken_by_event_in_order_and_one_at_a_time() {
 }
 
 #[test]
-fn r47_fifty_tasks_of_one_client_hold_a_lock_one_at_a_time() {
+fn fifty_tasks_of_one_client_hold_a_lock_one_at_a_time() {
     run(async |network| {
         let stage = Stage::start(&network, 1).await;
         let (client, tokens) = (stage.client().await, Arc::new(Mutex::new(Vec::new())));
@@ -203,7 +203,7 @@ fn a_client_that_follows_the_documented_layout_shares_the_lock() {
 }
 
 #[test]
-fn r16_scans_that_nobody_reads_do_not_cost_a_lock() {
+fn scans_that_nobody_reads_do_not_cost_a_lock() {
     simulate(1, async |network| {
         let stage = Stage::start(&network, 1).await;
         let client = stage.client().await;
@@ -221,7 +221,7 @@ fn r16_scans_that_nobody_reads_do_not_cost_a_lock() {
 }
 
 #[test]
-fn r25_a_lock_survives_thousands_of_dropped_scans_and_a_calming_goaway() {
+fn a_lock_survives_thousands_of_dropped_scans_and_a_calming_goaway() {
     simulate(1, async |network| {
         let stage = Stage::start(&network, 1).await;
         let client = stage.client().await;

@@ -1,6 +1,7 @@
 //! Mirrors, locks, elections and registrations.
 
 mod elections;
+mod gateways;
 mod lock_faults;
 mod locks;
 mod mirror_faults;

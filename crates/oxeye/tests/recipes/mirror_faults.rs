@@ -3,14 +3,14 @@
 use oxeye::{ErrorKind, State, Status};
 use oxeye_proto::messages::{DeleteRangeRequest, PutRequest, WriteRequest};
 use oxeye_testkit::internal::RawClient;
-use oxeye_testkit::{Code, Cut, Method, Split, TestServer, run, simulate};
+use oxeye_testkit::{Code, Cut, Method, Protocol, Split, TestServer, run, simulate};
 use tokio::time::{sleep, timeout};
 
 use crate::shared::{assert_converges, fill, keys, next_change, soon};
 use crate::support::{Stage, builder, key_on, seconds};
 
 #[test]
-fn r7_after_trimmed_history_only_that_shard_is_read_and_the_difference_is_reported() {
+fn after_trimmed_history_only_that_shard_is_read_and_the_difference_is_reported() {
     simulate(1, async |network| {
         let stage = Stage::start(&network, 3).await;
         let (client, writer) = (stage.client().await, stage.direct().await);
@@ -42,7 +42,7 @@ fn r7_after_trimmed_history_only_that_shard_is_read_and_the_difference_is_report
 }
 
 #[test]
-fn r15_a_frozen_server_shows_in_the_status_while_reads_go_on() {
+fn a_frozen_server_shows_in_the_status_while_reads_go_on() {
     simulate(1, async |network| {
         let mut stage = Stage::start(&network, 2).await;
         let client = stage.client().await;
@@ -90,7 +90,7 @@ fn a_shard_whose_values_cannot_be_read_is_unhealthy_and_delays_no_other() {
 }
 
 #[test]
-fn r22_a_cut_list_or_scan_never_deletes_the_rest() {
+fn a_cut_list_or_scan_never_deletes_the_rest() {
     for cut in [Cut::NoStatus, Cut::from(Code::DataLoss)] {
         simulate(1, async |network| {
             let stage = Stage::start(&network, 1).await;
@@ -128,7 +128,7 @@ fn a_mirror_whose_first_copy_cannot_be_read_is_never_handed_out() {
 }
 
 #[test]
-fn r49_a_late_answer_does_not_bring_a_deleted_key_back() {
+fn a_late_answer_does_not_bring_a_deleted_key_back() {
     simulate(1, async |network| {
         let stage = Stage::start(&network, 1).await;
         let (client, writer) = (stage.client().await, stage.direct().await);
@@ -150,7 +150,7 @@ fn r49_a_late_answer_does_not_bring_a_deleted_key_back() {
 }
 
 #[test]
-fn r51_a_range_delete_that_hides_a_wider_one_or_a_put_leaves_the_mirror_exact() {
+fn a_range_delete_that_hides_a_wider_one_or_a_put_leaves_the_mirror_exact() {
     run(async |network| {
         let stage = Stage::start(&network, 1).await;
         let client = stage.client().await;
@@ -271,4 +271,36 @@ fn a_write_that_was_read_but_never_announced_goes_when_the_server_loses_it() {
         stage.proxy.close_connections();
         assert_converges(&mirror, &client, "/m/").await;
     });
+}
+
+#[test]
+fn a_prefix_that_is_cleared_and_refilled_in_one_batch_is_mirrored_under_either_order() {
+    for (protocol, end, left) in [
+        (Protocol::V0_17_1, "/m/z", &["/m/a"][..]),
+        (Protocol::Newer, "/m/z", &["/m/a", "/m/b", "/m/d"]),
+        (Protocol::Newer, "", &["/m/a", "/m/b", "/m/d"]),
+    ] {
+        simulate(1, async |network| {
+            let stage = Stage::with(&network, TestServer::builder().protocol(protocol)).await;
+            let client = stage.client().await;
+            for key in ["/m/a", "/m/b", "/m/c"] {
+                client.put(key, "old").await.unwrap();
+            }
+            let mirror = client.mirror("/m/").await.unwrap();
+            let put = |key: &'static str| PutRequest {
+                key: key.into(),
+                op_index: 1,
+                ..Default::default()
+            };
+            let (start_inclusive, end_exclusive) = ("/m/b".into(), end.into());
+            let range = DeleteRangeRequest { start_inclusive, end_exclusive, op_index: 0 };
+            let (puts, delete_ranges) = (vec![put("/m/b"), put("/m/d")], vec![range]);
+            let request =
+                WriteRequest { shard: Some(0), puts, delete_ranges, ..Default::default() };
+            let raw = RawClient::connect(&network, stage.server.address()).await.unwrap();
+            raw.write(&request).await.unwrap();
+            assert_converges(&mirror, &client, "/m/").await;
+            assert_eq!(keys(&mirror.snapshot().unwrap()), left);
+        });
+    }
 }

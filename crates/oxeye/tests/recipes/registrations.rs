@@ -1,6 +1,6 @@
 //! Registrations.
 
-use oxeye::{ErrorKind, Registration, RegistrationEvent};
+use oxeye::{ErrorKind, Event, Registration, RegistrationEvent};
 use oxeye_testkit::{KeyOrder, Method, TestServer, run, simulate};
 use tokio::time::{sleep, timeout};
 
@@ -76,18 +76,62 @@ fn a_registration_that_is_dropped_while_it_is_put_leaves_no_record() {
 }
 
 #[test]
-fn a_key_that_would_outlive_its_session_is_refused() {
+fn under_the_natural_order_a_record_goes_with_its_client_or_is_refused() {
     run(async |network| {
         let stage = Stage::with(&network, TestServer::builder().key_order(KeyOrder::Natural)).await;
         let client = stage.client().await;
-        for key in ["service", "__oxia/term"] {
-            assert_eq!(
-                client.register(key, "").await.unwrap_err().kind(),
-                ErrorKind::InvalidArgument
-            );
-        }
+        let error = client.register("__oxia/term", "").await.unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::InvalidArgument);
+        let risky = client.register("service", "").await;
+        assert!(risky.as_ref().err().is_none_or(|error| error.kind() == ErrorKind::Unsupported));
         let mut registration = client.register("/service", "").await.unwrap();
         client.close().await;
         assert!(registration.try_next().await.unwrap().is_none() && !registration.is_registered());
+        assert_eq!(stage.direct().await.list().collect().await.unwrap(), [""; 0]);
     });
+}
+
+#[test]
+fn a_registration_that_is_replaced_on_its_own_client_leaves_its_successors_record() {
+    for same_value in [true, false] {
+        simulate(1, async |network| {
+            let stage = Stage::start(&network, 1).await;
+            let client = stage.client().await;
+            let mut events = client.notifications().await.unwrap();
+            let mut registration = client.register("/s", "up").await.unwrap();
+            for n in 0..20 {
+                let value = if same_value { "up".into() } else { n.to_string() };
+                registration = client.register("/s", value).await.unwrap();
+            }
+            assert!(timeout(seconds(60), registration.try_next()).await.is_err());
+            while let Ok(event) = timeout(seconds(1), events.try_next()).await {
+                assert!(!matches!(event.unwrap(), Some(Event::Deleted { .. })));
+            }
+            registration.deregister().await.unwrap();
+            assert_eq!(client.get("/s").await.unwrap(), None);
+        });
+    }
+}
+
+#[test]
+fn two_registrations_that_look_alike_take_turns_as_any_two_do() {
+    for same_client in [true, false] {
+        simulate(1, async |network| {
+            let stage = Stage::start(&network, 1).await;
+            let connect = async || stage.builder().identity("twin").connect().await.unwrap();
+            let a = connect().await;
+            let b = if same_client { a.clone() } else { connect().await };
+            let mut older = a.register("/s", "up").await.unwrap();
+            let newer = b.register("/s", "up").await.unwrap();
+            assert_eq!(next(&mut older).await, Some(ErrorKind::Conflict));
+            assert!(timeout(seconds(60), older.try_next()).await.is_err() && newer.is_registered());
+            drop(newer);
+            assert_eq!(next(&mut older).await, None);
+
+            let mut newer = b.register("/s", "up").await.unwrap();
+            older.deregister().await.unwrap();
+            assert!(timeout(seconds(60), newer.try_next()).await.is_err());
+            assert_eq!(b.get("/s").await.unwrap().unwrap().version.modifications, 1);
+        });
+    }
 }

@@ -55,8 +55,10 @@ pub(crate) async fn claims(client: &Client) -> Vec<Record> {
 
 pub(crate) async fn await_claims(client: &Client, count: usize) {
     soon(async {
+        let mut pause = millis(10);
         while claims(client).await.len() != count {
-            sleep(millis(10)).await;
+            sleep(pause).await;
+            pause = pause * 5 / 4;
         }
     })
     .await;

@@ -1,12 +1,12 @@
 //! Rivals for one lock, who wait, try, give up and hold it for a while.
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::rc::{Rc, Weak};
 use std::time::Duration;
 
 use fastrand::Rng;
-use futures_util::future::join_all;
-use oxeye::{Client, ErrorKind, LockGuard};
+use futures_util::future::{join, join_all};
+use oxeye::{Client, Error, ErrorKind, LockGuard};
 use tokio::time::{sleep, timeout};
 
 use crate::faults::Fault;
@@ -20,89 +20,150 @@ fn no_two_guards_hold_a_lock_tokens_rise_and_no_lock_sticks() {
     explore(50, Fault::ALL, workload);
 }
 
+/// The longest of the clients' session timeouts.
+const SESSION_TIMEOUT: Duration = Duration::from_secs(15);
+
 struct Rivalry<'a> {
     world: &'a World,
-    /// Every guard, with when it was asked for.
-    guards: RefCell<Vec<(Duration, Weak<LockGuard>)>>,
-    highest_token: Cell<u64>,
+    holders: RefCell<Vec<Holder>>,
+}
+
+/// A guard that was handed out.
+#[derive(Debug)]
+struct Holder {
+    token: u64,
+    asked: Duration,
+    granted: Duration,
+    guard: Weak<LockGuard>,
 }
 
 pub(crate) async fn workload(world: &World) {
-    let rivalry = Rivalry { world, guards: RefCell::default(), highest_token: Cell::new(0) };
+    let rivalry = Rivalry { world, holders: RefCell::default() };
     let mut clients = Vec::new();
     for _ in 0..3 {
-        let timeout = Duration::from_secs(world.rng().choice([3, 15]).unwrap());
+        let timeout = world.rng().choice([Duration::from_secs(3), SESSION_TIMEOUT]).unwrap();
         clients.push(world.connect(world.builder().session_timeout(timeout)).await);
     }
     clients.push(clients[0].clone());
-    join_all(clients.iter().enumerate().map(|(number, client)| rivalry.contend(number, client)))
-        .await;
+    let rivals = clients.iter().enumerate().map(|(number, client)| rivalry.contend(number, client));
+    let healed = async {
+        world.calm().await;
+        sleep(Duration::from_secs(30)).await;
+    };
+    join(join_all(rivals), healed).await;
+    rivalry.hold_in_peace(&clients).await;
 }
 
 impl Rivalry<'_> {
     async fn contend(&self, number: usize, client: &Client) {
         let (world, mut rng) = (self.world, self.world.rng());
-        let in_the_storm = async {
+        let (done, is_done) = tokio::sync::oneshot::channel();
+        let run = async {
             while world.pause(&mut rng, 4000).await {
                 let asked = world.now();
-                let Some(guard) = ask(client, &mut rng).await else { continue };
+                let Some(guard) = self.ask(client, &mut rng).await else { continue };
                 let guard = self.admit(number, guard, asked);
                 let longest = rng.choice([100, 3000, 40_000]).unwrap();
                 world.pause(&mut rng, longest).await;
                 world.note(format_args!("rival {number} lets go; lost: {}", guard.is_lost()));
                 if guard.is_lost() {
                     world.count("lost locks");
+                    self.check_cause(&guard.lost().await);
                 }
             }
-            let asked = world.now();
-            let guard = self.admit(number, client.lock(NAME).await.unwrap(), asked);
-            sleep(Duration::from_millis(100)).await;
-            drop(guard);
+            loop {
+                let asked = world.now();
+                let guard = self.admit(number, client.lock(NAME).await.unwrap(), asked);
+                if timeout(Duration::from_millis(100), guard.lost()).await.is_err() {
+                    break done.send(()).unwrap();
+                }
+            }
         };
-        let (done, is_done) = tokio::sync::oneshot::channel();
-        let run = async {
-            in_the_storm.await;
-            done.send(()).unwrap();
+        join(run, world.recover_requests("the lock", is_done)).await.1.unwrap();
+    }
+
+    /// Once all has healed, nothing is left in the way, nothing fails, and a lock stays held.
+    async fn hold_in_peace(&self, clients: &[Client]) {
+        let (number, asked) = (self.world.rng().usize(..clients.len()), self.world.now());
+        let guard = clients[number].try_lock(NAME).await.unwrap().expect("a claim is left");
+        let guard = self.admit(number, guard, asked);
+        for client in clients {
+            assert!(client.try_lock(NAME).await.unwrap().is_none());
+        }
+        timeout(SESSION_TIMEOUT, guard.lost()).await.expect_err("the lock is lost in the calm");
+        Rc::into_inner(guard).unwrap().unlock().await.unwrap();
+    }
+
+    async fn ask(&self, client: &Client, rng: &mut Rng) -> Option<LockGuard> {
+        let patience = Duration::from_millis(rng.choice([3, 30, 300, 10_000]).unwrap());
+        let tried = match rng.u8(..4) {
+            0 => client.try_lock(NAME).await,
+            1 => timeout(patience, client.try_lock(NAME)).await.ok()?,
+            2 => match client.lock(NAME).timeout(patience).await {
+                Err(error) if error.kind() == ErrorKind::Timeout => Ok(None),
+                guard => Ok(Some(guard.unwrap())),
+            },
+            _ => Ok(Some(client.lock(NAME).await.unwrap())),
         };
-        futures_util::future::join(run, world.recover("the lock", is_done)).await.1.unwrap();
+        tried.inspect_err(|error| self.check_cause(error)).ok().flatten()
+    }
+
+    /// Checks that a fault explains a failed attempt or a loss.
+    fn check_cause(&self, error: &Error) {
+        use ErrorKind::{
+            LockLost, OutcomeUnknown, SessionLost, ShardNotFound, Timeout, Unavailable,
+        };
+        self.world.note(format_args!("{error:?}"));
+        let has_been = |is_cause: fn(Change) -> bool| {
+            self.world.upheavals().iter().any(|it| is_cause(it.kind))
+        };
+        let has_cause = match error.kind() {
+            // The claim was found missing.
+            LockLost if error.cause().is_none() => {
+                has_been(|kind| matches!(kind, Change::Erase { .. } | Change::EarlyExpiry))
+            }
+            ShardNotFound => has_been(|kind| matches!(kind, Change::BusySplit | Change::IdleSplit)),
+            LockLost | SessionLost | OutcomeUnknown | Timeout | Unavailable => {
+                self.world.strikes.borrow().iter().any(|(_, fault)| !is_harmless(*fault))
+            }
+            _ => false,
+        };
+        assert!(has_cause, "no fault explains {error:?}");
     }
 
     /// Checks a new guard against all others.
     ///
-    /// No client can know in time that a server has ended a session early or lost its data.
+    /// No client can know in time that a server has ended a session early or lost its data. That
+    /// excuses a guard which was asked for before, and none that came after.
     fn admit(&self, number: usize, guard: LockGuard, asked: Duration) -> Rc<LockGuard> {
         let (world, guard) = (self.world, Rc::new(guard));
-        world.note(format_args!("rival {number} has {guard:?}; lost: {}", guard.is_lost()));
+        world.note(format_args!("rival {number} has {guard:?}"));
         world.count("guards");
+        assert!(!guard.is_lost(), "{guard:?} is born lost");
+        let (token, granted) = (guard.token(), world.now());
+        let new = Holder { token, asked, granted, guard: Rc::downgrade(&guard) };
         let upheavals = world.upheavals();
-        let is_erased = upheavals.iter().any(|it| matches!(it.kind, Change::Erase { .. }));
-        let is_excused = |since: Duration| {
-            is_erased || upheavals.iter().any(|it| it.kind == Change::EarlyExpiry && it.at >= since)
+        let after = |asked: Duration| upheavals.iter().filter(move |it| it.at >= asked);
+        let spans_a_loss = |holder: &Holder| {
+            after(holder.asked)
+                .any(|it| matches!(it.kind, Change::Erase { .. } | Change::EarlyExpiry))
         };
-        let mut guards = self.guards.borrow_mut();
-        guards.retain(|(_, other)| other.upgrade().is_some_and(|other| !other.is_lost()));
-        if !guard.is_lost() {
-            for (since, other) in &*guards {
-                assert!(is_excused(asked.min(*since)), "{guard:?} and {:?}", other.upgrade());
+        let mut holders = self.holders.borrow_mut();
+        for old in &*holders {
+            if old.guard.upgrade().is_some_and(|guard| !guard.is_lost()) {
+                assert!(spans_a_loss(old) || spans_a_loss(&new), "{new:?} overlaps {old:?}");
                 world.count("overlaps after an early expiry or an erasure");
             }
-            let highest = self.highest_token.replace(self.highest_token.get().max(guard.token()));
-            assert!(guard.token() > highest || is_excused(asked), "{guard:?} after {highest}");
+            let is_erased = after(old.asked)
+                .any(|it| matches!(it.kind, Change::Erase { since } if since <= old.granted));
+            assert!(token > old.token || is_erased || spans_a_loss(&new), "{new:?} after {old:?}");
         }
-        guards.push((asked, Rc::downgrade(&guard)));
+        holders.push(new);
         guard
     }
 }
 
-async fn ask(client: &Client, rng: &mut Rng) -> Option<LockGuard> {
-    let patience = Duration::from_millis(rng.choice([3, 30, 300, 10_000]).unwrap());
-    match rng.u8(..4) {
-        0 => client.try_lock(NAME).await.ok().flatten(),
-        1 => timeout(patience, client.try_lock(NAME)).await.ok()?.ok().flatten(),
-        2 => match client.lock(NAME).timeout(patience).await {
-            Err(error) if error.kind() == ErrorKind::Timeout => None,
-            guard => Some(guard.unwrap()),
-        },
-        _ => Some(client.lock(NAME).await.unwrap()),
-    }
+/// Whether a fault can neither fail a request nor end a session.
+fn is_harmless(fault: Fault) -> bool {
+    matches!(fault, Fault::ControlEntry | Fault::Trim) || fault.withholds_keys()
 }

@@ -48,7 +48,11 @@ impl Changes {
                     let changes = stream::iter(Difference::new(seen, now.clone()).map(Ok));
                     Some((changes.left_stream(), Some((mirror, now))))
                 }
-                Err(error) if error.kind() == ErrorKind::Closed => None,
+                Err(error)
+                    if error.kind() == ErrorKind::Closed && mirror.status().failure.is_none() =>
+                {
+                    None
+                }
                 Err(error) => Some((stream::iter([Err(error)]).right_stream(), None)),
             }
         });

@@ -16,7 +16,6 @@ pub(super) struct Doubts {
     earlier: Option<(Backlog, Instant)>,
     /// The subscription's failures at the last review.
     failures: u64,
-    assumptions: u64,
 }
 
 impl Doubts {
@@ -30,9 +29,6 @@ impl Doubts {
 
     /// Returns what has to be read again.
     pub(super) fn review(&mut self, health: &Health, now: Instant, order: KeyOrder) -> Backlog {
-        if std::mem::replace(&mut self.assumptions, health.assumptions) < health.assumptions {
-            return Backlog { everything: true, ..Backlog::default() };
-        }
         if health.state != State::Live {
             return Backlog::default();
         }

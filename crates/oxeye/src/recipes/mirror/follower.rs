@@ -15,9 +15,12 @@ use super::lane::Lane;
 use super::replica::Replica;
 use super::round::{self, Findings, Source};
 use super::{Published, Snapshot};
+use crate::recipes::monitor;
+use crate::recipes::retry::Refusals;
 use crate::sync::BoxFuture;
 use crate::{
-    Error, ErrorKind, Event, Health, Key, KeyOrder, Notifications, Result, Shard, State, Status,
+    Client, Error, ErrorKind, Event, Health, Key, KeyOrder, Notifications, Result, Shard, State,
+    Status,
 };
 
 /// How often the times and counters of the status are brought up to date.
@@ -35,17 +38,13 @@ pub(super) struct Request {
 pub(super) struct Outlet {
     pub(super) copy: watch::Sender<Published>,
     pub(super) status: watch::Sender<Status>,
+    pub(super) client: Client,
 }
 
 impl Outlet {
     fn end(&self, error: Error) {
-        self.status.send_if_modified(|status| {
-            let was_open = !std::mem::replace(&mut status.closed, true);
-            if was_open && error.kind() != ErrorKind::Closed {
-                status.failure = Some(error.clone());
-            }
-            was_open
-        });
+        let error = monitor::failure(&self.client, error.clone()).unwrap_or(error);
+        monitor::close(&self.status, &self.client, &error);
         if !matches!(*self.copy.borrow(), Some(Err(_))) {
             self.copy.send_replace(Some(Err(error)));
         }
@@ -135,7 +134,7 @@ impl Follower {
     fn lane(&mut self, id: i64) -> &mut Lane {
         let client = &self.source.client;
         self.lanes.entry(id).or_insert_with(|| {
-            let mut lane = Lane::new(client.context().backoff());
+            let mut lane = Lane::new(client.context().backoff(), Refusals::new(client));
             self.shards = client.shards();
             if let Some(shard) = self.shards.iter().find(|shard| shard.id == id) {
                 lane.hashes = shard.hashes.clone();
@@ -225,6 +224,7 @@ impl Follower {
                 return Err(error);
             }
             Err(error) if self.published.is_none() => return Err(error),
+            Err(error) if lane.refusals.is_final(&error) => return Err(error),
             Err(error) => {
                 if lane.fail(read, error.clone(), self.order) {
                     tracing::warn!(shard, %error, "a mirror cannot read a shard");
@@ -363,13 +363,6 @@ impl Follower {
                 None => {}
             }
         }
-        self.outlet.status.send_if_modified(|old| {
-            let states = |status: &Status| -> Vec<_> {
-                status.shards.iter().map(|(&id, h)| (id, h.state, h.unchecked)).collect()
-            };
-            let differs = states(old) != states(&status);
-            *old = status;
-            differs
-        });
+        self.outlet.status.send_if_modified(|old| monitor::replace(old, status));
     }
 }

@@ -9,6 +9,7 @@ use tokio::time::Instant;
 use super::backlog::Backlog;
 use super::doubts::Doubts;
 use crate::backoff::Backoff;
+use crate::recipes::retry::Refusals;
 use crate::{Error, ErrorKind, Health, Key, KeyOrder, Shard, State};
 
 /// A shard has one round of reads at a time, so that an older answer never follows a newer one.
@@ -22,6 +23,7 @@ pub(super) struct Lane {
     round: Option<Round>,
     doubts: Doubts,
     backoff: Backoff,
+    pub(super) refusals: Refusals,
     troubled_since: Option<Instant>,
     last_error: Option<Error>,
     failures: u64,
@@ -40,7 +42,7 @@ impl Lane {
     /// It is only to spare readers a record that is already gone, so the rest can be forgotten.
     const MOST_OVERTAKEN: usize = 1 << 16;
 
-    pub(super) fn new(backoff: Backoff) -> Self {
+    pub(super) fn new(backoff: Backoff, refusals: Refusals) -> Self {
         let mut lane = Self {
             hashes: 0..=u32::MAX,
             whole: false,
@@ -49,6 +51,7 @@ impl Lane {
             round: None,
             doubts: Doubts::default(),
             backoff,
+            refusals,
             troubled_since: None,
             last_error: None,
             failures: 0,
@@ -113,6 +116,7 @@ impl Lane {
         self.whole |= round.everything;
         self.troubled_since = None;
         self.backoff.reset();
+        self.refusals.reset();
         round.overtaken
     }
 

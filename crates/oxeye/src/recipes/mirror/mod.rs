@@ -6,6 +6,7 @@
 mod backlog;
 mod changes;
 mod doubts;
+mod fence;
 mod follower;
 mod lane;
 mod replica;
@@ -80,7 +81,7 @@ impl MirrorBuilder {
             max_bytes,
             staged: Default::default(),
         };
-        let outlet = Outlet { copy: copy_in, status: status_in };
+        let outlet = Outlet { copy: copy_in, status: status_in, client: client.for_task() };
         let follower = Follower::new(source, events, order, outlet, inbox);
         let task = client.context().tasks.spawn_abortable(follower.run());
         let mirror =

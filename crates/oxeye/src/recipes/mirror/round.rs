@@ -5,10 +5,10 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use futures_util::future::try_join3;
 use futures_util::{StreamExt, stream};
-use oxeye_proto::internal;
 use tokio::time::{Instant, sleep};
 
 use super::backlog::Backlog;
+use super::fence::Fence;
 use super::replica::weight;
 use crate::{Client, Error, ErrorKind, Key, Record, Result, StatusWatch};
 
@@ -90,10 +90,9 @@ async fn attempt(source: &Arc<Source>, shard: i64, backlog: &Backlog) -> Result<
     let subscription = source.subscription.health(shard).unwrap_or_default();
     let (records, absent, listed, offset) = Default::default();
     let mut found = Findings { records, absent, listed, offset, source: source.clone(), staged: 0 };
-    let least = subscription.offset.filter(|_| !subscription.unchecked);
-    let fence = Fence { client: &source.client, shard, least };
+    let fence = Fence::new(&source.client, shard, &subscription);
     if backlog.everything && subscription.unchecked {
-        await_applied(&source.client, shard).await?;
+        fence.await_applied().await?;
     }
     if backlog.everything || backlog.thinned_from.is_some() {
         let before = fence.by_scan().await?;
@@ -144,61 +143,4 @@ async fn get(source: &Source, shard: i64, backlog: &Backlog, found: &mut Finding
         }
     }
     Ok(())
-}
-
-/// Reads a shard's offset, and fails if it is below `least`. Gets and scans find their node
-/// separately, so each kind is checked by its like.
-struct Fence<'a> {
-    client: &'a Client,
-    shard: i64,
-    /// There is none if the server does not tell its offset.
-    least: Option<i64>,
-}
-
-impl Fence<'_> {
-    async fn by_get(&self) -> Result<Option<i64>> {
-        self.check(self.client.get(internal::COMMIT_OFFSET).shard(self.shard)).await
-    }
-
-    async fn by_scan(&self) -> Result<Option<i64>> {
-        let scan = async |key: &[u8]| {
-            let scan = self.client.range_scan().include_internal_keys().shard(self.shard);
-            Ok(scan.range(key, [key, b"\0"].concat()).collect().await?.pop())
-        };
-        let read = async {
-            let found = scan(internal::COMMIT_OFFSET).await?;
-            // Every shard has a term, though it may have no entry yet.
-            if found.is_none() && scan(internal::TERM).await?.is_none() {
-                return Err(Error::new(ErrorKind::Unsupported, "scans hide internal keys"));
-            }
-            Ok(found)
-        };
-        self.check(read).await
-    }
-
-    async fn check(
-        &self,
-        read: impl IntoFuture<Output = Result<Option<Record>>>,
-    ) -> Result<Option<i64>> {
-        let Some(least) = self.least else { return Ok(None) };
-        let offset = match read.await {
-            Ok(record) => record.map_or(Some(-1), |record| internal::number(&record.value)),
-            Err(error) if crate::recipes::may_pass(&error) => return Err(error),
-            Err(_) => None,
-        };
-        if offset.is_some_and(|offset| offset < least) {
-            let why = "the node that answers reads is behind the notifications";
-            return Err(Error::unavailable(why).on_shard(self.shard));
-        }
-        Ok(offset)
-    }
-}
-
-/// A subscription that cannot read its shard's position starts after writes that reads may not see
-/// yet. They have been applied once a later write has, and this one can change nothing.
-async fn await_applied(client: &Client, shard: i64) -> Result<()> {
-    match client.delete("/oxeye/barrier").shard(shard).if_version(-1).repeatable().await {
-        Err(error) if crate::recipes::may_pass(&error) => Err(error),
-        _ => Ok(()),
-    }
 }

@@ -12,7 +12,10 @@ use super::attempts::Attempts;
 use super::entry::{Attempt, Entry};
 use super::layout::{AttemptId, is_claim};
 use super::lookout::{Hook, Lookout};
-use crate::recipes::{ORPHAN_CHECK, insist, is_orphan, may_pass};
+use crate::backoff::Backoff;
+use crate::recipes::ORPHAN_CHECK;
+use crate::recipes::retry::{may_pass, retry};
+use crate::session::ForeignSession;
 use crate::sync::lock;
 use crate::{Client, Error, ErrorKind, Lease, Record, Result};
 
@@ -49,29 +52,31 @@ impl Claim {
     /// It is `None` only for a claim that does not wait. One that does queues again when it loses
     /// its entry.
     pub(in crate::recipes) async fn win(&self, payload: &[u8]) -> Result<Option<Hold>> {
-        let attempts = self.persist(
-            || self.attempt(payload),
-            |error| may_pass(error) || error.kind() == ErrorKind::LockLost,
-        );
+        let attempts = async {
+            let mut backoff = self.client.context().backoff();
+            loop {
+                let attempt = self.attempt(payload).await;
+                if let Some(result) = self.accept(attempt, &mut backoff).await {
+                    return result;
+                }
+            }
+        };
         self.client.context().while_open(attempts).await
     }
 
-    async fn persist<T, F: Future<Output = Result<T>>>(
-        &self,
-        step: impl Fn() -> F,
-        passes: fn(&Error) -> bool,
-    ) -> Result<T> {
-        let mut backoff = self.client.context().backoff();
-        loop {
-            match step().await {
-                Err(error) if self.waits && passes(&error) => {
-                    if lock(&self.trouble).replace(error.clone()).is_none() {
-                        tracing::warn!(%error, "trouble while waiting for a lock; trying again");
-                    }
-                    sleep(backoff.next()).await;
+    /// Gives `result` back, unless it is trouble to wait out. Then it pauses before the next try.
+    async fn accept<T>(&self, result: Result<T>, backoff: &mut Backoff) -> Option<Result<T>> {
+        match result {
+            Err(error)
+                if self.waits && (may_pass(&error) || error.kind() == ErrorKind::LockLost) =>
+            {
+                if lock(&self.trouble).replace(error.clone()).is_none() {
+                    tracing::warn!(%error, "trouble while waiting for a lock; trying again");
                 }
-                result => return result.inspect(|_| *lock(&self.trouble) = None),
+                sleep(backoff.next()).await;
+                None
             }
+            result => Some(result.inspect(|_| *lock(&self.trouble) = None)),
         }
     }
 
@@ -104,24 +109,48 @@ impl Claim {
 
     /// Waits until the entry is first or missing, if the claim waits.
     async fn advance(&self, entry: &Entry, number: u64, bell: &Arc<Notify>) -> Result<Standing> {
+        let mut backoff = self.client.context().backoff();
+        // It outlasts the rounds, since a forgotten session shows only over time.
+        let mut rival = None;
         loop {
-            let ahead = match self.persist(|| look(&entry.attempt, number), may_pass).await? {
-                Standing::Behind(ahead) => ahead,
-                standing => return Ok(standing),
-            };
-            let _hook = entry.lookout.hang(self.queue.number(&ahead.key)?, bell);
-            // A guard that was dropped before this call must not make it fail.
-            let is_leaving = |id| Attempts::of(&self.client).is_leaving(id);
-            let waits = self.waits || AttemptId::of(&ahead).is_some_and(is_leaving);
-            while self.persist(|| stands(&self.queue, &ahead), may_pass).await? {
-                if !waits {
-                    return Ok(Standing::Behind(ahead));
-                }
-                if timeout(ORPHAN_CHECK, bell.notified()).await.is_ok() || !self.waits {
-                    break;
-                }
+            let round = self.round(entry, number, bell, &mut rival).await;
+            match self.accept(round, &mut backoff).await.transpose()? {
+                Some(Some(standing)) => return Ok(standing),
+                Some(None) => backoff.reset(),
+                None => {}
             }
         }
+    }
+
+    /// Reads the queue. If a claim is ahead, it returns nothing once that one may have gone.
+    async fn round<'a>(
+        &'a self,
+        entry: &Entry,
+        number: u64,
+        bell: &Arc<Notify>,
+        rival: &mut Option<ForeignSession<'a>>,
+    ) -> Result<Option<Standing>> {
+        let ahead = match look(&entry.attempt, number).await? {
+            Standing::Behind(ahead) => ahead,
+            standing => return Ok(Some(standing)),
+        };
+        let _hook = entry.lookout.hang(self.queue.number(&ahead.key)?, bell);
+        // A guard that was dropped before this call must not make it fail.
+        let is_leaving = |id| Attempts::of(&self.client).is_leaving(id);
+        let mut waits = self.waits || AttemptId::of(&ahead).is_some_and(is_leaving);
+        rival.take_if(|known| Some(known.id()) != ahead.version.session_id);
+        let rival = rival.get_or_insert_with(|| self.queue.session_of(&ahead));
+        while stands(&self.queue, &ahead, rival).await? {
+            *lock(&self.trouble) = None;
+            if !waits {
+                return Ok(Some(Standing::Behind(ahead)));
+            }
+            if timeout(ORPHAN_CHECK, bell.notified()).await.is_ok() {
+                break;
+            }
+            waits = self.waits;
+        }
+        Ok(None)
     }
 }
 
@@ -149,11 +178,12 @@ async fn look(attempt: &Attempt, number: u64) -> Result<Standing> {
 }
 
 /// Whether `claim` is still there. It is deleted if it has outlived its session.
-async fn stands(queue: &Queue, claim: &Record) -> Result<bool> {
-    let Some(claim) = queue.get(claim.key.clone()).await?.filter(is_claim) else {
+async fn stands(queue: &Queue, claim: &Record, session: &mut ForeignSession<'_>) -> Result<bool> {
+    let is_same = |now: &Record| is_claim(now) && now.version.session_id == Some(session.id());
+    let Some(claim) = queue.get(claim.key.clone()).await?.filter(is_same) else {
         return Ok(false);
     };
-    if !is_orphan(&queue.client, &claim, &queue.layout.prefix).await? {
+    if !session.has_ended().await? {
         return Ok(true);
     }
     match queue.delete(&claim).await {
@@ -164,9 +194,10 @@ async fn stands(queue: &Queue, claim: &Record) -> Result<bool> {
 
 /// Withdraws `entry`, and waits for that. After a timeout it goes on in the background.
 async fn leave(entry: &mut Entry) -> Result<()> {
-    let patience = entry.attempt.queue.client.context().config.request_timeout;
-    let Some(task) = entry.withdraw() else { return Ok(()) };
-    timeout(patience, task.ended.cancelled()).await.map_err(|_| Error::timeout(patience, None))
+    match entry.withdraw() {
+        Some(cleanup) => cleanup.wait().await,
+        None => Ok(()),
+    }
 }
 
 fn removed(queue: &Queue, number: u64) -> Error {
@@ -245,14 +276,29 @@ impl Drop for Hold {
     }
 }
 
-/// Reads the entry again whenever an event or a gap casts doubt on it.
+/// Reads the entry again whenever something casts doubt on it. A doubt that no read settles within
+/// the session timeout is a loss too.
 async fn await_removal(attempt: &Attempt, number: u64, bell: &Notify) -> Error {
     let queue = &attempt.queue;
+    let patience = queue.client.context().config.session_timeout;
+    let mut recoveries = attempt.session.recoveries();
     loop {
-        bell.notified().await;
-        let entry = insist(&queue.client, || queue.get(queue.layout.key(number))).await;
-        if entry.is_none_or(|entry| !attempt.owns(&entry)) {
-            return removed(queue, number);
+        tokio::select! {
+            biased;
+            () = bell.notified() => {}
+            _ = recoveries.changed() => {}
         }
+        let trouble = Mutex::new(None);
+        let read = retry(&queue.client, || async {
+            queue.read(number).await.inspect_err(|error| *lock(&trouble) = Some(error.clone()))
+        });
+        let cause = match timeout(patience, read).await {
+            Ok(Ok(Some(entry))) if attempt.owns(&entry) => continue,
+            Ok(Ok(_)) => return removed(queue, number),
+            Ok(Err(error)) => error,
+            Err(_) => Error::timeout(patience, lock(&trouble).take()),
+        };
+        let why = "the claim may be gone, and cannot be read";
+        return Error::new(ErrorKind::LockLost, why).because(cause);
     }
 }

@@ -6,9 +6,9 @@ use super::Queue;
 use super::attempts::Attempts;
 use super::layout::{AttemptId, is_claim};
 use super::lookout::Lookout;
-use crate::recipes::insist;
-use crate::sync::Task;
-use crate::{ErrorKind, Key, PutResult, Record, Reply, Result, Session};
+use crate::ErrorKind::{Conflict, SessionLost};
+use crate::recipes::cleanup::Cleanup;
+use crate::{Key, PutResult, Record, Reply, Result, Session};
 
 /// Who makes an attempt, and where.
 #[derive(Clone)]
@@ -22,7 +22,10 @@ pub(super) struct Attempt {
 enum Trace {
     Nothing,
     Sent(Reply<PutResult>),
-    At(u64),
+    At {
+        number: u64,
+        version: i64,
+    },
     /// Its put was not answered, or a read has missed it.
     Uncertain,
     /// A task has taken it over.
@@ -56,17 +59,19 @@ impl Entry {
         let attempt = self.attempt.clone();
         let Attempt { queue, session, id } = &attempt;
         let put = queue.append(id.entry_value(payload)).ephemeral_in(session);
-        *self.trace() = Trace::Sent(put.send().await?);
+        *self.trace() = Trace::Sent(put.override_version(id.version_id(), 0).send().await?);
         let floor = queue.append("").repeatable().send().await?;
-        let answer = self.trace().settle(queue).await;
+        let answer = self.trace().settle(&attempt).await;
         let mut floor = queue.number(&floor.await?.key)?;
         let number = match answer {
             Err(error) if error.may_have_applied() => {
-                queue.number(&attempt.find().await?.ok_or(error)?.key)?
+                let entry = attempt.find().await?.ok_or(error)?;
+                let number = queue.number(&entry.key)?;
+                *self.trace() = Trace::At { number, version: entry.version.id };
+                number
             }
             answer => answer?.expect("the put was sent"),
         };
-        *self.trace() = Trace::At(number);
         while floor <= number {
             floor = queue.number(&queue.append("").repeatable().await?.key)?;
         }
@@ -75,30 +80,29 @@ impl Entry {
 
     /// Notes that the entry's key may be somebody else's by now.
     pub(super) fn doubt(&mut self) {
-        if matches!(self.trace(), Trace::At(_)) {
+        if matches!(self.trace(), Trace::At { .. }) {
             *self.trace() = Trace::Uncertain;
         }
     }
 
     /// Starts the task that withdraws the entry, unless there is one.
-    pub(super) fn withdraw(&mut self) -> Option<Task> {
+    pub(super) fn withdraw(&mut self) -> Option<Cleanup> {
         let mut trace = std::mem::replace(self.trace(), Trace::Withdrawn);
         if matches!(trace, Trace::Withdrawn) {
             return None;
         }
         let (attempt, client) = (self.attempt.clone(), &self.attempt.queue.client);
         Attempts::of(client).leave(attempt.id);
-        Some(client.context().tasks.spawn_abortable(async move {
-            let client = &attempt.queue.client;
-            let _ = trace.settle(&attempt.queue).await;
-            let is_gone = match trace {
-                Trace::At(number) => attempt.release(attempt.queue.layout.key(number)).await,
-                trace => matches!(trace, Trace::Nothing),
+        Some(Cleanup::spawn(client, |cleaner| async move {
+            let _ = trace.settle(&attempt).await;
+            let known = match trace {
+                Trace::At { number, version } => Some((attempt.queue.layout.key(number), version)),
+                _ => None,
             };
-            if !is_gone {
-                insist(client, || attempt.search_and_remove()).await;
+            if !matches!(trace, Trace::Nothing) {
+                cleaner.finish(&attempt.session, || attempt.remove(known.clone())).await;
             }
-            Attempts::of(client).end(attempt.id);
+            Attempts::of(&attempt.queue.client).end(attempt.id);
         }))
     }
 }
@@ -111,20 +115,23 @@ impl Drop for Entry {
 
 impl Trace {
     /// Waits for the put's reply if that is outstanding, and returns the number in it.
-    async fn settle(&mut self, queue: &Queue) -> Result<Option<u64>> {
+    async fn settle(&mut self, attempt: &Attempt) -> Result<Option<u64>> {
         let Self::Sent(reply) = self else { return Ok(None) };
-        let answer = reply.await.and_then(|put| queue.number(&put.key));
+        let answer =
+            reply.await.and_then(|put| Ok((attempt.queue.number(&put.key)?, put.version.id)));
         *self = match &answer {
-            Ok(number) => Self::At(*number),
-            Err(error) if error.may_have_applied() => Self::Uncertain,
+            &Ok((number, version)) => Self::At { number, version },
+            Err(error) if error.may_have_applied() => {
+                Attempts::of(&attempt.queue.client).expect_stray(&attempt.session);
+                Self::Uncertain
+            }
             Err(_) => Self::Nothing,
         };
-        answer.map(Some)
+        answer.map(|(number, _)| Some(number))
     }
 }
 
 impl Attempt {
-    /// Version ids cannot tell, since a split assigns them anew.
     pub(super) fn owns(&self, record: &Record) -> bool {
         AttemptId::of(record) == Some(self.id)
             && record.version.session_id == Some(self.session.id())
@@ -140,24 +147,17 @@ impl Attempt {
         Ok(None)
     }
 
-    /// Returns false if the session is lost first.
-    async fn release(&self, key: Key) -> bool {
-        insist(&self.queue.client, || async {
-            match self.queue.release(key.clone(), &self.session).await {
-                Ok(_) => Ok(true),
-                Err(error) if error.kind() == ErrorKind::SessionLost => Ok(false),
-                Err(error) => Err(error),
+    /// Removes the entry, which had this key and version if they are `known`.
+    async fn remove(&self, known: Option<(Key, i64)>) -> Result<()> {
+        if let Some((key, version)) = known {
+            match self.queue.release(key, version, &self.session).await {
+                Err(error) if matches!(error.kind(), Conflict | SessionLost) => {}
+                result => return result.map(drop),
             }
-        })
-        .await
-    }
-
-    async fn search_and_remove(&self) -> Result<()> {
-        if let Some(entry) = self.find().await?
-            && !self.release(entry.key.clone()).await
-        {
-            self.queue.delete(&entry).await?;
         }
-        Ok(())
+        match self.find().await? {
+            Some(entry) => self.queue.remove(&entry, &self.session).await,
+            None => Ok(()),
+        }
     }
 }

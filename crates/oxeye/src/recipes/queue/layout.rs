@@ -8,6 +8,8 @@ use crate::{Key, Record, Value};
 
 /// What every key starts with.
 pub(super) const ROOT: &str = "/oxeye/";
+/// A range that holds the entries of every queue, in either key order.
+pub(super) const ALL_ENTRIES: (&str, &str) = ("/oxeye/election/a/a/a", "/oxeye/lock/z/a/a");
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 /// A longer name is replaced by its hash, so that no name is too long for a key.
 const LONGEST_NAME: usize = 1024;
@@ -52,6 +54,13 @@ impl AttemptId {
     pub(super) fn of(record: &Record) -> Option<Self> {
         let digits = str::from_utf8(record.value.get(..ID_DIGITS)?).ok()?;
         u128::from_str_radix(digits, 16).ok().map(Self)
+    }
+
+    /// A version id that no other record has. A shard's counter goes back in a restore and in a
+    /// split, so its ids would not tell this claim from a later one with the same key. These lie far
+    /// above the counter, and still fit a JSON number.
+    pub(super) fn version_id(self) -> i64 {
+        (1 << 52) | (self.0 as i64 & ((1 << 52) - 1))
     }
 
     pub(super) fn entry_value(self, payload: &[u8]) -> Value {

@@ -5,15 +5,16 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 
 use tokio::sync::{Notify, watch};
-use tokio_util::sync::DropGuard;
+use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::Queue;
+use crate::recipes::cues::Cues;
 use crate::sync::lock;
 use crate::{Client, Error, Event, Key, Result};
 
 /// A client's lookouts, by their queue's prefix.
 #[derive(Default)]
-pub(super) struct Lookouts(Mutex<BTreeMap<Key, Weak<Lookout>>>);
+pub(in crate::recipes) struct Lookouts(Mutex<BTreeMap<Key, Weak<Lookout>>>);
 
 pub(super) struct Lookout {
     client: Client,
@@ -37,29 +38,31 @@ impl Lookout {
         let lookout = Self::find_or_start(queue);
         let mut state = lookout.state.clone();
         let opened = state.wait_for(Option::is_some).await.ok().and_then(|state| state.clone());
-        opened.unwrap_or_else(|| Err(Error::closed())).map(|()| lookout)
+        opened.unwrap_or_else(|| Err(queue.client.context().tasks.closed_error())).map(|()| lookout)
     }
 
     fn find_or_start(queue: &Queue) -> Arc<Self> {
         let Queue { client, layout } = queue;
-        let mut lookouts = lock(&client.context().queues.lookouts.0);
+        let mut lookouts = lock(&client.context().recipes.lookouts.0);
         let found = lookouts.get(&layout.prefix).and_then(Weak::upgrade);
         if let Some(working) = found.as_ref().filter(|l| !matches!(*l.state.borrow(), Some(Err(_))))
         {
             return working.clone();
         }
         let (bells, (report, state)) = (Arc::<Bells>::default(), watch::channel(None));
-        let (queue, rung) = (queue.clone(), bells.clone());
-        let task = client.context().tasks.spawn_abortable(async move {
-            let Err(error) = keep_watch(&queue, &rung, &report).await;
-            report.send_replace(Some(Err(error)));
-        });
-        let (client, prefix) = (client.clone(), layout.prefix.clone());
-        let _stop = task.stop.drop_guard();
-        let lookout = Arc::new(Self { client, prefix, bells, state, _stop });
+        let (rung, stop) = (bells.clone(), CancellationToken::new());
+        let (prefix, _stop) = (layout.prefix.clone(), stop.clone().drop_guard());
+        let lookout = Arc::new(Self { client: client.clone(), prefix, bells, state, _stop });
         lookouts.insert(layout.prefix.clone(), Arc::downgrade(&lookout));
         // Dropping the failed one may take this lock.
         drop(lookouts);
+        let queue = queue.clone();
+        client.context().tasks.spawn_abortable(async move {
+            let watched = stop.run_until_cancelled(keep_watch(&queue, &rung, &report)).await;
+            if let Some(Err(error)) = watched {
+                report.send_replace(Some(Err(error)));
+            }
+        });
         lookout
     }
 
@@ -67,7 +70,8 @@ impl Lookout {
     pub(super) async fn failed(&self) -> Error {
         let mut state = self.state.clone();
         let failed = state.wait_for(|state| matches!(state, Some(Err(_)))).await;
-        failed.ok().and_then(|state| state.clone()?.err()).unwrap_or_else(Error::closed)
+        let failure = failed.ok().and_then(|state| state.clone()?.err());
+        failure.unwrap_or_else(|| self.client.context().tasks.closed_error())
     }
 
     /// Rings `bell` whenever the entry `number` may have changed, until the result is dropped.
@@ -80,7 +84,7 @@ impl Lookout {
 
 impl Drop for Lookout {
     fn drop(&mut self) {
-        let mut lookouts = lock(&self.client.context().queues.lookouts.0);
+        let mut lookouts = lock(&self.client.context().recipes.lookouts.0);
         if lookouts.get(&self.prefix).is_some_and(|known| known.strong_count() == 0) {
             lookouts.remove(&self.prefix);
         }
@@ -103,20 +107,21 @@ async fn keep_watch(
     bells: &Bells,
     report: &watch::Sender<Option<Result<()>>>,
 ) -> Result<std::convert::Infallible> {
-    let mut events = queue.notifications().await?;
+    let mut cues = Cues::new(queue.notifications().await?);
     report.send_replace(Some(Ok(())));
     loop {
-        let (first, last) = match events.try_next().await?.ok_or_else(Error::closed)? {
-            Event::Created { .. } => continue,
-            Event::Modified { key, .. } | Event::Deleted { key, .. } => {
+        let (first, last) = match cues.next().await? {
+            Some(Event::Created { .. }) => continue,
+            Some(Event::Modified { key, .. } | Event::Deleted { key, .. }) => {
                 match queue.layout.number(&key) {
                     Some(number) => (number, number),
                     None => continue,
                 }
             }
-            Event::RangeDeleted { .. } | Event::Gap { .. } => (0, u64::MAX),
+            Some(Event::RangeDeleted { .. } | Event::Gap { .. }) | None => (0, u64::MAX),
         };
-        let hung = lock(&bells.hung);
-        hung.range((first, 0)..=(last, u64::MAX)).for_each(|(_, bell)| bell.notify_one());
+        let range = (first, 0)..=(last, u64::MAX);
+        let due: Vec<_> = lock(&bells.hung).range(range).map(|(_, bell)| bell.clone()).collect();
+        due.iter().for_each(|bell| bell.notify_one());
     }
 }

@@ -8,23 +8,23 @@ mod claim;
 mod entry;
 mod layout;
 mod lookout;
+mod sweep;
 
+pub(super) use attempts::Attempts;
 pub(super) use claim::{Claim, Hold};
 pub(super) use layout::payload;
 use layout::{Layout, is_claim};
+pub(super) use lookout::Lookouts;
 
-use super::is_orphan;
+use oxeye_proto::hash::{HashRange, key_hash};
+use oxeye_proto::messages::GetRequest;
+
+use crate::routing::retry;
+use crate::session::{ForeignSession, in_time};
 use crate::{
-    Client, Delete, Error, Get, Key, NotificationsBuilder, Put, Record, Result, Scan, Session,
-    Value,
+    Client, Delete, Error, ErrorKind, Get, Key, NotificationsBuilder, Put, Record, Result, Scan,
+    Session, Value,
 };
-
-/// What the claims of one client share.
-#[derive(Default)]
-pub(crate) struct Queues {
-    attempts: attempts::Attempts,
-    lookouts: lookout::Lookouts,
-}
 
 /// The requests on one queue. It does not keep its client alive.
 #[derive(Clone, Debug)]
@@ -47,11 +47,16 @@ impl Queue {
     pub(super) async fn front(&self) -> Result<Option<Record>> {
         let mut entries = self.scan(0, u64::MAX).await?;
         while let Some(entry) = entries.try_next().await? {
-            if is_claim(&entry) && !is_orphan(&self.client, &entry, &self.layout.prefix).await? {
+            if is_claim(&entry) && !self.session_of(&entry).has_ended().await? {
                 return Ok(Some(entry));
             }
         }
         Ok(None)
+    }
+
+    fn session_of(&self, claim: &Record) -> ForeignSession<'_> {
+        let id = claim.version.session_id.expect("a claim is ephemeral");
+        ForeignSession::new(self.client.context(), &self.layout.prefix, id)
     }
 
     pub(super) fn notifications(&self) -> NotificationsBuilder {
@@ -62,12 +67,35 @@ impl Queue {
         self.client.put(&self.layout.prefix, value).partition_key(&self.layout.prefix).sequence([1])
     }
 
-    /// Empties a claim of `session`.
-    ///
-    /// A split can undo a delete or a conditional put. The session is the condition here: while it
-    /// lives, the key cannot have been given to anybody else.
-    fn release(&self, key: Key, session: &Session) -> Put {
-        self.client.put(key, "").partition_key(&self.layout.prefix).ephemeral_in(session)
+    /// Empties a claim of `session`, since a split can undo a delete. It names the version, since a
+    /// restored shard can have given the key to somebody else.
+    fn release(&self, key: Key, version: i64, session: &Session) -> Put {
+        let put = self.client.put(key, "").partition_key(&self.layout.prefix);
+        put.if_version(version).ephemeral_in(session)
+    }
+
+    /// Releases an own `claim`, or deletes it if `session` is lost.
+    async fn remove(&self, claim: &Record, session: &Session) -> Result<()> {
+        match self.release(claim.key.clone(), claim.version.id, session).await {
+            Err(error) if error.kind() == ErrorKind::SessionLost => {
+                self.delete(claim).await.map(drop)
+            }
+            result => result.map(drop),
+        }
+    }
+
+    /// Reads the entry `number` past the batches of users' gets, which could hold it up.
+    async fn read(&self, number: u64) -> Result<Option<Record>> {
+        let (context, key) = (self.client.context(), self.layout.key(number));
+        let (config, hash) = (&context.config, HashRange::point(key_hash(&self.layout.prefix)));
+        let shard = context.router.owners(hash, config.request_timeout).await?[0];
+        let get =
+            &GetRequest { key: key.clone().into(), include_value: true, ..Default::default() };
+        let read = |address| async move {
+            in_time(config, context.pool.read(&address, shard.id, vec![get.clone()])).await
+        };
+        let reply = retry(context, shard, config.session_timeout, read).await?.swap_remove(0);
+        Ok(reply.version.is_some().then(|| Record::from_wire(reply, key, shard.id)))
     }
 
     fn get(&self, key: Key) -> Get {

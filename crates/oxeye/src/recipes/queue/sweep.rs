@@ -1,0 +1,117 @@
+//! The sweep for a client's own claims that none of its attempts owns.
+//!
+//! A claim can appear after its attempt is over: an unanswered put is applied late, or the server
+//! loses a release, as a restored or rewound shard does. Its session is alive, so nobody else may
+//! clear it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use oxeye_proto::internal;
+use tokio::sync::Notify;
+use tokio::time::sleep;
+
+use super::layout::{ALL_ENTRIES, AttemptId, Layout, ROOT, is_claim};
+use super::{Attempts, Queue};
+use crate::recipes::retry::{may_pass, retry};
+use crate::session::Links;
+use crate::{Client, Key, Record, Result, Scan, Session};
+
+const INTERVAL: Duration = Duration::from_secs(30);
+/// After an unanswered put, this many sweeps follow each other quickly.
+const QUICK_SWEEPS: u32 = 12;
+const QUICK_INTERVAL: Duration = Duration::from_secs(5);
+
+pub(super) async fn run(client: Client, session: Session, unanswered: Arc<Notify>) {
+    let (mut recoveries, mut quick) = (session.recoveries(), 0);
+    let sweeper = Sweeper { client: &client, session: &session };
+    let mut has_links = true;
+    loop {
+        let has_cause = tokio::select! {
+            biased;
+            _ = session.lost() => break,
+            () = unanswered.notified() => {
+                quick = QUICK_SWEEPS;
+                true
+            }
+            _ = recoveries.changed() => true,
+            () = sleep(if quick > 0 { QUICK_INTERVAL } else { INTERVAL }) => quick > 0,
+        };
+        match sweeper.sweep(has_links, has_cause).await {
+            Ok(by_links) => (has_links, quick) = (by_links, quick.saturating_sub(1)),
+            Err(error) => {
+                tracing::debug!(%error, "cannot look for stray claims");
+                quick = quick.max(may_pass(&error).into());
+            }
+        }
+    }
+    // A rewound or restored shard may have given the id to another client, who keeps it alive.
+    let _ = retry(&client, || sweeper.sweep(has_links, true)).await;
+}
+
+struct Sweeper<'a> {
+    client: &'a Client,
+    session: &'a Session,
+}
+
+impl Sweeper<'_> {
+    /// Returns whether the session's links can be listed, which costs the same for any number of
+    /// locks. Where they cannot, it scans all the shard's entries.
+    async fn sweep(&self, has_links: bool, has_cause: bool) -> Result<bool> {
+        if has_links && self.session.shows_internal_keys() {
+            match self.linked_keys(has_cause).await {
+                Ok(Some(keys)) => {
+                    for key in keys {
+                        let Some(queue) = self.queue_of(&key) else { continue };
+                        if let Some(entry) = queue.get(key).await? {
+                            self.remove_if_stray(&entry).await?;
+                        }
+                    }
+                    return Ok(true);
+                }
+                Err(error) if may_pass(&error) => return Err(error),
+                _ => {}
+            }
+        }
+        let scan = self.client.range_scan().range(ALL_ENTRIES.0, ALL_ENTRIES.1);
+        let mut entries = self.on_shard(scan).await?;
+        while let Some(entry) = entries.try_next().await? {
+            self.remove_if_stray(&entry).await?;
+        }
+        Ok(false)
+    }
+
+    /// It is `None` if lists hide internal keys, which is only asked when a stray is likely.
+    async fn linked_keys(&self, has_cause: bool) -> Result<Option<Vec<Key>>> {
+        let list = |(start, end): (Vec<u8>, Vec<u8>)| {
+            self.on_shard(self.client.list().include_internal_keys().range(start, end)).collect()
+        };
+        let links = Links::of(self.session.id());
+        let found = list(links.range(ROOT.as_bytes())).await?;
+        let term = (internal::TERM.to_vec(), [internal::TERM, b"\0"].concat());
+        if found.is_empty() && has_cause && list(term).await?.is_empty() {
+            return Ok(None);
+        }
+        Ok(Some(found.iter().filter_map(|link| links.target(link)).map(Key::from).collect()))
+    }
+
+    /// After a split, a link need not be on its record's shard.
+    fn on_shard<T: crate::Row>(&self, scan: Scan<T>) -> Scan<T> {
+        let shard = self.session.shard();
+        if self.client.shards().iter().any(|it| it.id == shard) { scan.shard(shard) } else { scan }
+    }
+
+    fn queue_of(&self, key: &[u8]) -> Option<Queue> {
+        Layout::of(key).map(|layout| Queue { client: self.client.clone(), layout })
+    }
+
+    async fn remove_if_stray(&self, entry: &Record) -> Result<()> {
+        let is_stray = is_claim(entry)
+            && entry.version.session_id == Some(self.session.id())
+            && AttemptId::of(entry).is_some_and(|id| Attempts::of(self.client).has_ended(id));
+        match self.queue_of(&entry.key).filter(|_| is_stray) {
+            Some(queue) => queue.remove(entry, self.session).await,
+            None => Ok(()),
+        }
+    }
+}

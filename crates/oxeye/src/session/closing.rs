@@ -1,0 +1,130 @@
+//! Ending a session on the server, and deleting the records that the server would leave behind.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::future::join_all;
+use oxeye_proto::frame;
+use oxeye_proto::messages::{
+    DeleteRequest, GetRequest, ListResponse, RangeRequest, WriteRequest, WriteResponse,
+};
+use oxeye_proto::method::Method;
+
+use super::ownership::Site;
+use super::stored::Links;
+use super::{Session, in_time};
+use crate::context::Context;
+use crate::routing::{ShardKey, retry};
+use crate::transport::{Address, decode};
+use crate::{ErrorKind, Result};
+
+/// How many leftover records are read and deleted at a time.
+const BATCH: usize = 500;
+
+pub(super) async fn close(context: &Context, session: &Session, lost: bool) {
+    let Some(map) = context.router.current() else { return };
+    let shards: &Vec<_> = &map.keys().filter(|&shard| session.covers(shard)).collect();
+    let closes = shards.iter().map(|&shard| {
+        retry(context, shard, patience(context), move |address| async move {
+            let site = Site { context, address: &address, shard, session };
+            match close_at(site, shards, lost).await {
+                // A closing client does not wait for a server that is down. The session expires.
+                Err(error) if error.refusal().is_none() && context.is_closing() => Ok(()),
+                result => result,
+            }
+        })
+    });
+    join_all(closes).await;
+}
+
+fn patience(context: &Context) -> Duration {
+    context.config.session_timeout.max(Duration::from_secs(30))
+}
+
+/// It fails with `SessionLost`, and does nothing, unless the id is still this session's.
+async fn close_at(site: Site<'_>, shards: &[ShardKey], lost: bool) -> Result<()> {
+    let Site { context, shard, session, .. } = site;
+    let (was_split, has_links) = (shard != session.0.shard, session.shows_internal_keys());
+    // A marker does not show that a rewound child has given the id to a second client.
+    if lost && was_split && !has_links {
+        return Ok(());
+    }
+    site.confirm().await?;
+    if lost {
+        let _turn = context.sessions.turn(shard).await;
+        if context.sessions.find(shard).is_some_and(|new| new.id() == session.id()) {
+            return Ok(());
+        }
+    }
+    // v0.17.1 can put a record with a partition key on one child, and its link on the other.
+    if was_split && has_links {
+        let others: Vec<_> = shards.iter().copied().filter(|&other| other != shard).collect();
+        let deleted = in_time(&context.config, delete_linked(site, &others)).await;
+        deleted.unwrap_or_else(|error| tracing::debug!(%error, "cannot delete leftover records"));
+    }
+    match site.call(Method::CloseSession).await {
+        // The session is stored, yet denied. That is an election, or a server that has forgotten it
+        // in a restart, as v0.17.1 does under the natural order. Nothing would expire there.
+        Err(denial) if denial.kind() == ErrorKind::SessionLost && has_links => {
+            delete_linked(site, &[shard]).await
+        }
+        Err(denial) if denial.kind() == ErrorKind::SessionLost => Err(super::passing(&denial)),
+        result => result,
+    }
+}
+
+/// Deletes from `shards` the session's records to which it has links at `site`.
+async fn delete_linked(site: Site<'_>, shards: &[ShardKey]) -> Result<()> {
+    let Site { context, address, shard, session } = site;
+    let links = Links::of(session.id());
+    let (start, end) = links.range(b"");
+    let request = RangeRequest {
+        shard: Some(shard.id),
+        start_inclusive: start.into(),
+        end_exclusive: end.into(),
+        include_internal_keys: true,
+        ..RangeRequest::default()
+    };
+    let mut list = context.pool.call(address, Method::List, frame::encode(&request)).await?;
+    while let Some(message) = in_time(&context.config, list.message()).await? {
+        let listed = decode::<ListResponse>(message)?.keys;
+        let keys: Vec<_> =
+            listed.iter().filter_map(|link| links.target(link)).map(Bytes::from).collect();
+        for keys in keys.chunks(BATCH) {
+            for &shard in shards {
+                let attempt = |address: Address| async move {
+                    in_time(
+                        &context.config,
+                        delete(Site { address: &address, shard, ..site }, keys),
+                    )
+                    .await
+                };
+                retry(context, shard, patience(context), attempt).await?;
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Deletes those of `keys` whose records are the session's.
+async fn delete(site: Site<'_>, keys: &[Bytes]) -> Result<()> {
+    let Site { context, address, shard, session } = site;
+    let gets = keys.iter().map(|key| GetRequest { key: key.clone(), ..GetRequest::default() });
+    let records = context.pool.read(address, shard.id, gets.collect()).await?;
+    let deletes = keys.iter().zip(records).filter_map(|(key, record)| {
+        let version = record.version?;
+        let is_own = version.session_id == Some(session.id())
+            && version.client_identity.as_ref() == Some(&context.identity);
+        is_own.then(|| DeleteRequest {
+            key: key.clone(),
+            expected_version_id: Some(version.version_id),
+            ..DeleteRequest::default()
+        })
+    });
+    let write =
+        WriteRequest { shard: Some(shard.id), deletes: deletes.collect(), ..Default::default() };
+    if !write.deletes.is_empty() {
+        context.pool.unary::<WriteResponse>(address, Method::Write, &write).await?;
+    }
+    Ok(())
+}

@@ -1,0 +1,224 @@
+//! Proving that a session's id is still this client's.
+//!
+//! An id is an offset in the shard's log, so a wiped, restored or rewound shard gives it out again.
+//! Heartbeats, puts and closes name only the id, and would then act on another client's session.
+
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+use oxeye_proto::hash::{HashRange, key_hash};
+use oxeye_proto::internal;
+use oxeye_proto::messages::{PutRequest, Status, Version, WriteRequest, WriteResponse};
+use oxeye_proto::method::Method;
+use prost::Message;
+
+use super::stored::{Metadata, get};
+use super::{Session, in_time};
+use crate::context::Context;
+use crate::routing::{self, ShardKey};
+use crate::sync::lock;
+use crate::transport::Address;
+use crate::{Error, ErrorKind, Result};
+
+/// What the keys of markers start with.
+const MARKERS: &str = "/oxeye/session/v1/";
+
+#[derive(Default)]
+pub(super) struct Ownership {
+    proof: Proof,
+    /// By shard, the path on which the id was last found to be ours. A failed heartbeat removes it.
+    confirmed: BTreeMap<i64, Path>,
+}
+
+/// What in the store tells this session from a later one with its id.
+#[derive(Clone, Default)]
+enum Proof {
+    /// Its own record, which was created at this time.
+    Record { created_ms: u64 },
+    /// An ephemeral record with this unique key, where internal keys cannot be read.
+    Marker(Bytes),
+    /// The token allows neither. The session lasts only while its path is undisturbed.
+    #[default]
+    Nothing,
+}
+
+/// A server that starts again ends the assignments call, so the path is then another.
+#[derive(PartialEq)]
+struct Path {
+    leader: Address,
+    assignment_failures: u64,
+}
+
+impl Path {
+    fn now(context: &Context, leader: &Address) -> Self {
+        Self { leader: leader.clone(), assignment_failures: context.router.health().failures }
+    }
+}
+
+/// One session at one shard's leader.
+#[derive(Clone, Copy)]
+pub(super) struct Site<'a> {
+    pub(super) context: &'a Context,
+    pub(super) address: &'a Address,
+    pub(super) shard: ShardKey,
+    pub(super) session: &'a Session,
+}
+
+impl Site<'_> {
+    /// Finds the proof of a session that has just been created.
+    pub(super) async fn establish(self) -> Result<()> {
+        let path = Path::now(self.context, self.address);
+        let proof = match self.read_record().await {
+            // In the child of an idle split, a new session can overwrite an inherited one. Closing
+            // either would end both, so this one is left to expire.
+            Ok(Some((version, true))) if version.modifications_count == 0 => {
+                Proof::Record { created_ms: version.created_timestamp }
+            }
+            Ok(Some(_)) => return Err(Error::unavailable("the new session's id is in use")),
+            Err(error) if error.is_transient() => return Err(error),
+            Ok(None) | Err(_) => self.put_marker().await?.unwrap_or_default(),
+        };
+        *lock(&self.session.0.ownership) =
+            Ownership { proof, confirmed: [(self.shard.id, path)].into() };
+        Ok(())
+    }
+
+    /// Whether anything has happened, since the last check, that a restart would cause.
+    pub(super) fn is_disturbed(self) -> bool {
+        let path = Path::now(self.context, self.address);
+        lock(&self.session.0.ownership).confirmed.get(&self.shard.id) != Some(&path)
+    }
+
+    pub(super) fn disturb(self) {
+        lock(&self.session.0.ownership).confirmed.remove(&self.shard.id);
+    }
+
+    /// Checks that the id is ours. If it is not, the error is `SessionLost`.
+    pub(super) async fn confirm(self) -> Result<()> {
+        use ErrorKind::{SessionLost, Tls, Unauthenticated};
+        let (path, was_disturbed) = (Path::now(self.context, self.address), self.is_disturbed());
+        let proof = lock(&self.session.0.ownership).proof.clone();
+        match self.check(&proof).await {
+            Err(error) if error.is_transient() => return Err(error),
+            Err(error) if matches!(error.kind(), SessionLost | Unauthenticated | Tls) => {
+                return Err(error);
+            }
+            Err(error) if self.is_disturbed() => {
+                let why = "cannot tell whether the session's id is still this client's";
+                return Err(match proof {
+                    Proof::Nothing => Error::new(SessionLost, why).because(error),
+                    _ => Error::unavailable(why).because(error),
+                });
+            }
+            // Internal keys were withdrawn, and nothing else has happened.
+            Err(_) if matches!(proof, Proof::Record { .. }) && !self.session.is_lost() => {
+                if let Some(marker) = self.put_marker().await? {
+                    lock(&self.session.0.ownership).proof = marker;
+                }
+            }
+            _ => {}
+        }
+        lock(&self.session.0.ownership).confirmed.insert(self.shard.id, path);
+        if was_disturbed {
+            self.session.0.recoveries.send_replace(());
+        }
+        Ok(())
+    }
+
+    async fn check(self, proof: &Proof) -> Result<()> {
+        let why = match proof {
+            Proof::Record { created_ms } => match self.read_record().await? {
+                Some((version, true))
+                    if (version.created_timestamp, version.modifications_count)
+                        == (*created_ms, 0) =>
+                {
+                    return Ok(());
+                }
+                Some(_) => "the server has given the session's id to another",
+                None => "the server no longer has the session",
+            },
+            Proof::Marker(key) => match self.read_marker(key).await? {
+                Some(version) if version.session_id == Some(self.session.id()) => return Ok(()),
+                _ => "the server no longer has the session's marker",
+            },
+            Proof::Nothing => {
+                let why = "the client may neither read under `__oxia/` nor write under `/oxeye/`";
+                return Err(Error::new(ErrorKind::PermissionDenied, why));
+            }
+        };
+        Err(Error::new(ErrorKind::SessionLost, why))
+    }
+
+    /// The version of the session's record, and whether it bears this client's identity.
+    async fn read_record(self) -> Result<Option<(Version, bool)>> {
+        let Self { context, address, shard, session } = self;
+        let gets = vec![get(internal::session_key(session.id())), get(internal::TERM)];
+        let mut replies =
+            in_time(&context.config, context.pool.read(address, shard.id, gets)).await?;
+        let record = replies.swap_remove(0);
+        let Some(version) = record.version else {
+            // Every shard has a term, so a path that misses that one hides them all.
+            let hidden = || Error::new(ErrorKind::Unsupported, "internal keys read as missing");
+            return replies[0].version.as_ref().map(|_| None).ok_or_else(hidden);
+        };
+        let metadata =
+            Metadata::decode(record.value.unwrap_or_default()).map_err(Error::protocol)?;
+        Ok(Some((version, metadata.identity == context.identity)))
+    }
+
+    async fn read_marker(self, key: &Bytes) -> Result<Option<Version>> {
+        let Self { context, address, shard, .. } = self;
+        let (hash, gets) = (key_hash(key), vec![get(key.clone())]);
+        let read = async {
+            if shard.hashes.contains(hash) {
+                return context.pool.read(address, shard.id, gets).await;
+            }
+            // After a split it is on one child, and speaks for both.
+            let owners =
+                context.router.owners(HashRange::point(hash), context.config.request_timeout);
+            routing::read(context, owners.await?[0], gets).await
+        };
+        match in_time(&context.config, read).await {
+            Err(error) if error.kind() == ErrorKind::ShardNotFound => {
+                Err(Error::unavailable("the marker's shard was split"))
+            }
+            replies => Ok(replies?.swap_remove(0).version),
+        }
+    }
+
+    /// There is none if the write is refused.
+    async fn put_marker(self) -> Result<Option<Proof>> {
+        let Self { context, address, shard, session } = self;
+        let mut rng = context.pool.randomness.fork();
+        // A split divides records by their hash, so the key must be one of the shard's own.
+        let keys = std::iter::repeat_with(|| format!("{MARKERS}{:032x}", rng.u128(..)));
+        let owned = keys.take(1 << 20).find(|key| shard.hashes.contains(key_hash(key.as_bytes())));
+        let Some(key) = owned.map(Bytes::from) else { return Ok(None) };
+        let put = PutRequest {
+            key: key.clone(),
+            session_id: Some(session.id()),
+            client_identity: Some(context.identity.clone()),
+            ..PutRequest::default()
+        };
+        let write = WriteRequest { shard: Some(shard.id), puts: vec![put], ..Default::default() };
+        let write = context.pool.unary::<WriteResponse>(address, Method::Write, &write);
+        match in_time(&context.config, write).await {
+            Ok(reply) => match reply.puts.first().map(|put| Status::try_from(put.status)) {
+                Some(Ok(Status::Ok)) => Ok(Some(Proof::Marker(key))),
+                Some(Ok(Status::SessionDoesNotExist)) => {
+                    Err(Error::unavailable("the session has ended"))
+                }
+                _ => Ok(None),
+            },
+            Err(error) if error.is_transient() => Err(error),
+            Err(_) => Ok(None),
+        }
+    }
+}
+
+impl Session {
+    /// Whether the session's record could be read, and so perhaps its links can be listed.
+    pub(crate) fn shows_internal_keys(&self) -> bool {
+        matches!(lock(&self.0.ownership).proof, Proof::Record { .. })
+    }
+}
