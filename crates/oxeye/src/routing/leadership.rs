@@ -154,24 +154,28 @@ impl Router {
         Ok(successor)
     }
 
-    /// Whether `map` brings back a shard that has been split. A server that was wiped or restored
-    /// does that too, but it no longer knows the children.
+    /// Whether `map` brings back a shard that has been split. That of a server that was wiped or
+    /// restored does too, but there the children are unknown and the parent takes writes.
     pub(crate) async fn is_from_before_a_split(&self, map: &ShardMap) -> bool {
         let Some(ours) = self.current() else { return false };
-        let child_of = |parent: ShardKey| {
-            let child = ours.owners(parent.hashes).into_iter().find(|it| it.id > parent.id)?;
-            Some((parent, child))
+        let with_child = |parent: ShardKey| {
+            let is_child = |it: &ShardKey| it.id > parent.id && map.by_id(it.id).is_err();
+            let child = ours.owners(parent.hashes).into_iter().find(is_child)?;
+            ours.by_id(parent.id).is_err().then_some((parent, child))
         };
-        let Some((parent, child)) = map.keys().find_map(child_of) else { return false };
-        let mut is_denied = false;
-        if let Some(leader) = ours.leader(child) {
-            let Err(error) = self.ask_term(leader, child.id, BRIEF).await else { return true };
-            is_denied = error.reason() == Some(Reason::NotLeader) && self.hinted(&error).is_none();
+        let Some((parent, child)) = map.keys().find_map(with_child) else { return false };
+        if let Some(leader) = ours.leader(child)
+            && let Err(error) = self.ask_term(leader, child.id, BRIEF).await
+            && error.reason() == Some(Reason::NotLeader)
+            && self.hinted(&error).is_none()
+        {
+            return false;
         }
-        match map.leader(parent) {
-            _ if is_denied => false,
-            Some(leader) => self.commits(leader, parent.id).await == Some(false),
-            None => true,
+        let Some(leader) = map.leader(parent) else { return true };
+        match self.commits(leader, parent.id).await {
+            Some(commits) => !commits,
+            // A node that has led a child has heard of the split.
+            None => ours.leader(child) != Some(leader),
         }
     }
 

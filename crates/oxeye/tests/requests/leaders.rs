@@ -5,7 +5,7 @@ use oxeye_testkit::{Cluster, Code, Cut, Method, Network, Proxy, Reason, Split, s
 use tokio::time::sleep;
 
 use crate::common::{cluster, fails, value};
-use crate::support::{builder, millis, seconds};
+use crate::support::{Stage, builder, millis, seconds};
 
 /// A client that asks these nodes for its assignments, in this order.
 async fn client_of(cluster: &Cluster, nodes: &[usize]) -> Client {
@@ -196,4 +196,19 @@ fn a_node_that_is_down_does_not_hide_that_the_namespace_is_gone() {
         let connect = builder(&network, cluster.addresses()[..2].join(",")).connect();
         fails(connect.await, ErrorKind::NamespaceNotFound, "\"default\"");
     });
+}
+
+#[test]
+fn a_server_that_is_set_up_with_other_shards_is_not_taken_for_a_stale_one() {
+    for (before, after) in [(3, 2), (4, 1), (2, 5)] {
+        simulate(0, async |network| {
+            let (old, new) =
+                (Stage::start(&network, before).await, Stage::start(&network, after).await);
+            let client = old.client().await;
+            old.proxy.redirect(new.server.address());
+            old.proxy.close_connections();
+            sleep(seconds(1)).await;
+            assert_eq!(client.shards().len(), after as usize);
+        });
+    }
 }
