@@ -138,6 +138,14 @@ impl Connection {
         self.shared.retired.load(Relaxed)
     }
 
+    pub(super) fn retire(&self) {
+        self.shared.retired.store(true, Relaxed);
+    }
+
+    pub(super) fn is_same(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.shared, &other.shared)
+    }
+
     pub(super) fn calls(&self) -> usize {
         self.shared.calls.load(Relaxed)
     }
@@ -160,7 +168,7 @@ impl Connection {
         match self.sender.send_request(request, false) {
             Ok((response, request)) => Ok(Call::new(response, request, slot, authorization)),
             Err(error) => {
-                self.shared.retired.store(true, Relaxed);
+                self.retire();
                 Err(slot.explain(failure::from_h2(&error)))
             }
         }
@@ -173,7 +181,7 @@ impl Connection {
             () = pool.tasks.stop.cancelled() => None,
             () = shared.dead.cancelled() => shared.death.get().cloned(),
             error = keep_alive(pings, &shared.traffic, pool.options.keepalive) => Some(error),
-            error = self.check_health(&pool, &node) => Some(error),
+            verdict = self.check_health(&pool, &node) => verdict,
         };
         shared.retired.store(true, Relaxed);
         node.forget_retired();
@@ -191,13 +199,17 @@ impl Connection {
         }
     }
 
-    /// A proxy answers pings itself. This asks the server behind it.
-    async fn check_health(self, pool: &Pool, node: &Node) -> Error {
+    /// A proxy answers pings itself. This asks the server behind it, until the connection is dead
+    /// or, with `None`, no longer needed.
+    async fn check_health(self, pool: &Pool, node: &Node) -> Option<Error> {
         let interval = pool.options.health_interval;
         let mut next = Instant::now() + if node.is_healthy() { interval } else { Duration::ZERO };
         let (mut misses, mut busy) = (0, Instant::now());
         loop {
             sleep_until(next).await;
+            if node.retire_if_spare(&self, pool.options.per_node) {
+                return None;
+            }
             let (start, before) = (Instant::now(), self.shared.traffic.counts());
             next = start + interval;
             // A peer that allows one call, which is taken, cannot be asked.
@@ -228,7 +240,7 @@ impl Connection {
             node.set_healthy(passed);
             if misses == HEALTH_MISSES {
                 let why = format_args!("the server missed {HEALTH_MISSES} health checks in a row");
-                return Error::unavailable(why);
+                return Some(Error::unavailable(why));
             }
         }
     }

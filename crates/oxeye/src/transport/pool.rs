@@ -311,12 +311,26 @@ impl NoTls {
 }
 
 impl Node {
-    /// A place on a connection, unless another connection should be opened for it.
+    /// A place on a connection, unless another connection should be opened for it. Older ones are
+    /// preferred, so that those that were opened in a pinch fall idle.
     fn reserve(&self, spread: usize) -> Option<(Connection, Slot)> {
         let connections = lock(&self.connections);
         let usable = connections.iter().filter(|connection| !connection.is_retired());
-        let best = usable.clone().filter(|c| c.has_room()).min_by_key(|c| c.calls())?;
+        let best =
+            usable.clone().filter(|c| c.has_room()).take(spread).min_by_key(|c| c.calls())?;
         (best.calls() == 0 || usable.count() >= spread).then(|| (best.clone(), best.reserve()))
+    }
+
+    /// Retires `connection` if it has no call, and `spread` older ones have room.
+    pub(super) fn retire_if_spare(&self, connection: &Connection, spread: usize) -> bool {
+        let connections = lock(&self.connections);
+        let older = connections.iter().take_while(|other| !other.is_same(connection));
+        let with_room = older.filter(|other| !other.is_retired() && other.has_room()).count();
+        let is_spare = with_room >= spread && connection.calls() == 0;
+        if is_spare {
+            connection.retire();
+        }
+        is_spare
     }
 
     pub(super) fn forget_retired(&self) {

@@ -75,7 +75,9 @@ fn ordinary_writes_ask_the_server_nothing() {
         client.delete_range("a", "é").await.unwrap();
         assert_eq!(stage.proxy.calls([Method::List, Method::KeepAlive, Method::Write]).count(), 0);
         let mut gets = reads.take().into_iter().flat_map(|read| read.gets);
-        assert!(gets.all(|get| get.key.starts_with(b"__oxia/session/") || get.key == "__oxia/term"));
+        assert!(
+            gets.all(|get| get.key.starts_with(b"__oxia/session/") || get.key == "__oxia/term")
+        );
     });
 }
 

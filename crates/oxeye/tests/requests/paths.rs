@@ -148,13 +148,18 @@ fn a_busy_call_does_not_vouch_for_a_connection_that_swallows_new_ones() {
         let stage = Stage::start(&network, 1).await;
         let (client, writer) = (stage.client().await, stage.direct().await);
         let _events = client.notifications().await.unwrap().listen(|_| async {});
-        stage.proxy.new_calls(Method::ALL).filter(|call| call.connection == 0).mute();
+        let fault = stage.proxy.new_calls(Method::ALL).filter(|call| call.connection == 0).mute();
         for _ in 0..32 {
             writer.put("k".repeat(2000), "").await.unwrap();
             sleep(millis(500)).await;
         }
         assert_eq!(value(&client, "/a").await, "-");
         assert_eq!(stage.proxy.calls(Method::GetNotifications).count(), 1);
+        assert_eq!(stage.proxy.open_connections(), 2);
+
+        fault.lift();
+        stage.proxy.wait_for_connections(1).await;
+        assert_eq!(stage.proxy.accepted_connections(), 2);
     });
 }
 
