@@ -148,9 +148,6 @@ impl Context {
     }
 
     pub(crate) async fn key_order(&self) -> Result<KeyOrder> {
-        match self.config.key_order {
-            Some(order) => Ok(order),
-            None => self.while_open(crate::read::find_order(self)).await,
-        }
+        self.while_open(crate::read::find_order(self)).await
     }
 }

@@ -13,6 +13,14 @@ use crate::{Error, ErrorKind, KeyOrder, Result};
 /// two keys with one more slash only under the natural order.
 pub(crate) async fn find_order(context: &Context) -> Result<KeyOrder> {
     let Context { router, config, .. } = context;
+    if let Some(stated) = config.key_order {
+        return match router.current().and_then(|map| map.order).filter(|named| *named != stated) {
+            None => Ok(stated),
+            Some(named) => Err(Error::config(format_args!(
+                "`key_order` is {stated:?}, but the server says that it is {named:?}"
+            ))),
+        };
+    }
     let named = router.map(config.request_timeout).await?.order;
     if let Some(order) = named.or(*lock(&router.probed_order)) {
         return Ok(order);

@@ -206,6 +206,25 @@ mod tests {
     }
 
     #[test]
+    fn a_replaced_waker_is_dropped_outside_the_lock() {
+        struct Probe(Arc<Sheet>);
+        impl futures_util::task::ArcWake for Probe {
+            fn wake_by_ref(_: &Arc<Self>) {}
+        }
+        impl Drop for Probe {
+            fn drop(&mut self) {
+                assert!(self.0.rest.try_lock().is_ok());
+            }
+        }
+        let mut lines = Lines::new();
+        let mut line = lines.add();
+        let probe = futures_util::task::waker(Arc::new(Probe(lines.sheet.clone())));
+        for waker in [probe, Waker::noop().clone()] {
+            assert!(line.poll(&mut Context::from_waker(&waker), |_, _| Ok(())).is_pending());
+        }
+    }
+
+    #[test]
     fn lines_are_abandoned_once_all_their_callers_have_gone() {
         let mut lines = Lines::new();
         let mut callers: Vec<_> = (0..LINES).map(|_| lines.add()).collect();

@@ -148,7 +148,7 @@ impl Drop for Sender {
 impl Receiver {
     /// It is `None` if the sender was dropped.
     #[inline]
-    pub(super) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Answer>>> {
+    pub(crate) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Answer>>> {
         let mut state = self.0.state();
         if let State::Waiting(waker) = &mut *state {
             let _old = register(waker, cx.waker());

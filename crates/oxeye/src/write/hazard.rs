@@ -4,18 +4,24 @@
 //! write raises it: a server that is replaced ends the stream. Where the answer cannot be had, the
 //! write is refused.
 
+use std::time::Duration;
+
 use oxeye_proto::internal;
 use oxeye_proto::messages::{
     Empty, PutRequest, SessionRequest, Status, WriteRequest, WriteResponse,
 };
 use oxeye_proto::method::Method;
 use oxeye_proto::refusal::Reason;
+use tokio::time::Instant;
 
 use super::job::{Operation, PutOptions, WriteJob};
 use crate::context::Context;
 use crate::read::is_oxeye;
 use crate::routing::{ShardKey, retry};
 use crate::{Error, ErrorKind, KeyOrder, Result};
+
+/// How long writes are refused before the server is asked again.
+const REFUSAL_KEPT: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Hazard {
@@ -28,7 +34,7 @@ pub(super) enum Hazard {
     LateFirstByte,
     /// Oxia leaves a record's index entries behind when its session ends.
     IndexedEphemeral,
-    /// The same, where the entries cannot be [stamped](crate::write::stamp) since the key is not
+    /// The same, where the entries cannot be [stamped](super::stamp) since the key is not
     /// known in advance.
     IndexedEphemeralSequence,
 }
@@ -103,7 +109,8 @@ impl Hazards {
 pub(super) enum Verdict {
     Send,
     SendStamped,
-    Refuse(Error),
+    /// Until then. A gateway that kept the answer back may not do so for ever.
+    Refuse(Error, Instant),
 }
 
 /// What is known of the server at the other end of a write stream.
@@ -120,10 +127,12 @@ impl Verdicts {
         let mut stamped = false;
         for hazard in job.hazards.iter() {
             match &self.0[hazard as usize] {
-                None => return Ok(Some(hazard)),
                 Some(Verdict::Send) => {}
                 Some(Verdict::SendStamped) => stamped = true,
-                Some(Verdict::Refuse(error)) => return Err(error.clone()),
+                Some(Verdict::Refuse(error, until)) if Instant::now() < *until => {
+                    return Err(error.clone());
+                }
+                Some(Verdict::Refuse(..)) | None => return Ok(Some(hazard)),
             }
         }
         if let Operation::Put { options: Some(options), .. } = &mut job.operation {
@@ -168,11 +177,12 @@ pub(super) async fn examine(context: &Context, shard: ShardKey, hazard: Hazard) 
         ),
     };
     let refusal = Error::new(ErrorKind::Unsupported, cause);
+    let until = Instant::now() + REFUSAL_KEPT;
     match verdict {
-        Ok(verdict) => Ok(verdict.unwrap_or(Verdict::Refuse(refusal))),
+        Ok(verdict) => Ok(verdict.unwrap_or(Verdict::Refuse(refusal, until))),
         Err(error) if is_unanswerable(&error) => {
             let doubt = Error::new(error.kind(), "this server could not be shown to be safe");
-            Ok(Verdict::Refuse(refusal.because(doubt.because(error))))
+            Ok(Verdict::Refuse(refusal.because(doubt.because(error)), until))
         }
         Err(error) => Err(error),
     }

@@ -290,3 +290,26 @@ impl Joint {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::task::{Context, Wake, Waker};
+
+    use super::*;
+    use crate::metrics::Timer;
+
+    #[test]
+    fn the_caller_of_a_write_to_many_shards_is_woken_outside_the_lock() {
+        struct Probe(Arc<Joint>, Mutex<Option<bool>>);
+        impl Wake for Probe {
+            fn wake(self: Arc<Self>) {
+                *lock(&self.1) = Some(self.0.0.try_lock().is_ok());
+            }
+        }
+        let (responder, mut receiver) = Responder::new(Timer::default());
+        let probe = Arc::new(Probe(Arc::new(Joint::new(responder)), Mutex::default()));
+        assert!(receiver.poll(&mut Context::from_waker(&Waker::from(probe.clone()))).is_pending());
+        probe.0.record(Ok(()));
+        assert_eq!(*lock(&probe.1), Some(true));
+    }
+}

@@ -38,7 +38,7 @@ fn what_is_not_utf8_reaches_only_a_server_that_is_known_to_be_past_v0_16() {
             for result in write_what_is_not_utf8(&client).await {
                 fails(result, UNSUPPORTED, "not UTF-8");
             }
-            assert_eq!((writes.take().len(), fault.count()), (0, 1));
+            assert!(writes.take().is_empty());
 
             let keys: [&[u8]; 3] = ["é".as_bytes(), b"\xe9", b"z"];
             let puts = join_all(keys.map(|key| client.put(key, b"\xff").into_future())).await;
@@ -129,9 +129,16 @@ fn an_ephemeral_record_that_oxia_would_keep_is_refused() {
 fn where_the_key_order_is_unknown_an_ephemeral_record_at_risk_is_refused() {
     simulate(0, async |network| {
         let stage = stage_in(&network, 1, KeyOrder::Natural).await;
-        stage.proxy.hide_internal_keys();
+        let hidden = stage.proxy.hide_internal_keys();
         let client = stage.client().await;
-        fails(client.put("worker-1", "").ephemeral().await, UNSUPPORTED, "natural key order");
+        let put = || client.put("worker-1", "").ephemeral();
+        fails(put().await, UNSUPPORTED, "natural key order");
+        let asked = stage.proxy.calls(Method::READS).count();
+        fails(put().await, UNSUPPORTED, "natural key order");
+        assert_eq!(stage.proxy.calls(Method::READS).count(), asked);
+        hidden.lift();
+        sleep(seconds(5)).await;
+        put().await.unwrap();
 
         let stage = stage_in(&network, 1, KeyOrder::Hierarchical).await;
         stage.proxy.deny_internal_keys();

@@ -49,7 +49,7 @@ async fn ephemeral_records_outlive_a_leader_move_and_a_split() {
         (builder.clone().connect().await.unwrap(), builder.connect().await.unwrap());
     let session = client.session("").await.unwrap();
     for n in 0..10 {
-        client.put(format!("/{n}"), "").ephemeral().await.unwrap();
+        client.put(format!("/{n}"), "").index("i", "s").ephemeral().await.unwrap();
     }
     let leader = cluster.leader(0).await.unwrap();
     cluster.kill(leader);
@@ -62,8 +62,15 @@ async fn ephemeral_records_outlive_a_leader_move_and_a_split() {
     assert!(records.len() == 10 && !session.is_lost(), "{records:?}");
     assert!(records.iter().all(|record| record.version.session_id == Some(session.id())));
     assert!([left, right].iter().all(|&child| records.iter().any(|record| record.shard == child)));
+    assert_eq!(observer.list().index("i").collect().await.unwrap().len(), 10);
     client.close().await;
     assert_eq!(observer.list().collect().await.unwrap(), [""; 0]);
+
+    // The stamps on the entries that are left behind have come through the split too.
+    for record in records {
+        observer.put(record.key, "").await.unwrap();
+    }
+    assert_eq!(observer.list().index("i").collect().await.unwrap(), [""; 0]);
 }
 
 #[tokio::test]

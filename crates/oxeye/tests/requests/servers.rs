@@ -94,7 +94,7 @@ fn writes_carry_their_place_in_the_batch_and_deletes_their_partition_key() {
 }
 
 #[test]
-fn an_announced_key_order_saves_the_probe() {
+fn an_announced_key_order_saves_the_probe_and_refutes_a_stated_one() {
     simulate(0, async |network| {
         let natural = TestServer::builder().key_order(oxeye_testkit::KeyOrder::Natural);
         let cluster = natural.network(&network).start_cluster(1).await.unwrap();
@@ -102,6 +102,10 @@ fn an_announced_key_order_saves_the_probe() {
         let client = builder(&network, cluster.address()).connect().await.unwrap();
         assert_eq!(client.key_order().await.unwrap(), KeyOrder::Natural);
         assert_eq!(cluster.node(0).calls(Method::READS).count(), 0);
+
+        let misled = builder(&network, cluster.address()).key_order(KeyOrder::Hierarchical);
+        let list = misled.connect().await.unwrap().list().prefix("/").await;
+        fails(list, ErrorKind::InvalidConfig, "the server says that it is Natural");
     });
 }
 
