@@ -36,9 +36,11 @@ async fn open_everything(client: &Client) -> Vec<Wait> {
         client.put(format!("/large/{n}"), vec![7; 1 << 20]).await.unwrap();
     }
     client.get("/a").await.unwrap();
-    let (_session, _guard) =
+    let (session, guard) =
         (client.session("/a").await.unwrap(), client.lock("/lock").await.unwrap());
+    let mirror = client.mirror("/small/").await.unwrap();
     let listener = client.notifications().await.unwrap().listen(|_| async {});
+    let mut registration = client.register("/member", "").await.unwrap();
     let mut queued = client.lock("/lock").into_future();
     assert!(timeout(seconds(1) / 10, &mut queued).await.is_err());
     vec![
@@ -48,11 +50,16 @@ async fn open_everything(client: &Client) -> Vec<Wait> {
         drain("shard updates", client.shard_updates()),
         drain("session losses", client.session_losses()),
         drain("leaders", client.election("/election").observe().await.unwrap()),
+        drain("a mirror's changes", mirror.changes().unwrap().1),
+        wait("a mirror", async move { mirror.snapshot() }),
         wait("a listener", async move { listener.closed().await }),
-        wait("a waiter for a lock", async move {
-            let _held = _guard;
-            queued.await
+        wait("a registration", async move {
+            while registration.try_next().await?.is_some() {}
+            Ok(())
         }),
+        wait("a session", async move { Err::<(), _>(session.lost().await) }),
+        wait("a guard", async move { Err::<(), _>(guard.lost().await) }),
+        wait("a waiter for a lock", queued),
     ]
 }
 
