@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use oxeye::{Client, ClientBuilder};
+use oxeye_testkit::internal::proto::hash::key_hash;
 use oxeye_testkit::{Cluster, KeyOrder, Method, Network, Protocol, TestServer};
 use tokio::sync::{Mutex, MutexGuard};
 use tokio::time::{Instant, sleep, timeout_at};
@@ -235,6 +236,13 @@ impl World {
         shards
             .iter()
             .any(|&(id, min, max)| id == shard && min <= *hashes.end() && *hashes.start() <= max)
+    }
+
+    /// Whether some shard has held one of two keys and not the other.
+    pub(crate) fn has_parted(&self, one: &str, other: &str) -> bool {
+        let [one, other] = [one, other].map(|key| key_hash(key.as_bytes()));
+        let mut hashes = self.shards.borrow().clone().into_iter().map(|(_, min, max)| min..=max);
+        hashes.any(|hashes| hashes.contains(&one) != hashes.contains(&other))
     }
 
     pub(crate) fn is_calm(&self) -> bool {

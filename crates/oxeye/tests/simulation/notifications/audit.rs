@@ -209,16 +209,27 @@ impl Audit<'_> {
             // replay has to get through.
             let lacks_proof = self.world.faults.iter().any(|fault| fault.hides_leaders())
                 || has_had(&|it| {
-                    it.rewinds() || matches!(it, Change::Trim { .. } | Change::BareHole { .. })
+                    it.rewinds()
+                        || matches!(
+                            it,
+                            Change::Trim { .. } | Change::BareHole { .. } | Change::BusySplit
+                        )
                 });
+            // A cause is spent separately on a split's gap, and on one that comes after its end.
+            let account = |cause: usize| {
+                let Upheaval { kind, until, .. } = self.upheavals[cause];
+                let is_late = kind == Change::KeysWithheld && passed > Some(until);
+                (cause, shard, reason == GapReason::Split || is_late)
+            };
             let causes = self.upheavals.iter().enumerate().filter(|&(number, upheaval)| {
                 let is_rewound =
                     self.upheavals[..number].iter().any(|it| concerns(it) && is_wary(it));
-                let used =
-                    spent.get(&(number, shard, reason == GapReason::Split)).copied().unwrap_or(0);
+                let used = spent.get(&account(number)).copied().unwrap_or(0);
                 let is_past = match upheaval.kind {
                     // An election that the same node wins shows only when the call is renewed.
                     Change::Election | Change::IdleSplit | Change::Erase { .. } => false,
+                    // A position that was taken without a term meets one only at the next call.
+                    Change::KeysWithheld if reason == GapReason::Unproved && used == 0 => false,
                     _ => passed > Some(upheaval.until),
                 };
                 let is_spent = match upheaval.kind {
@@ -245,7 +256,7 @@ impl Audit<'_> {
                 Change::KeysWithheld => self.world.count("gaps without internal keys"),
                 _ => {}
             }
-            *spent.entry((cause, shard, reason == GapReason::Split)).or_default() += 1;
+            *spent.entry(account(cause)).or_default() += 1;
         }
         Ok(())
     }

@@ -1,7 +1,6 @@
 //! Every write that was sent, and what its sender was told.
 
 use std::cell::{Ref, RefCell};
-use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
@@ -10,7 +9,7 @@ use futures_util::future::LocalBoxFuture;
 use oxeye::{Client, Event, PutResult, Result};
 use oxeye_testkit::internal::SIMULATED_EPOCH_MS;
 
-use crate::world::{Change, Upheaval, World};
+use crate::world::{Change, World};
 
 pub(super) const PREFIX: &str = "/watched/";
 
@@ -83,10 +82,6 @@ impl<'a> Ledger<'a> {
 
     pub(super) fn writes(&self) -> Ref<'_, Vec<Write>> {
         self.writes.borrow()
-    }
-
-    pub(super) fn acknowledged(&self) -> usize {
-        self.writes().iter().filter(|write| write.outcome == Outcome::Acknowledged).count()
     }
 
     pub(super) fn is_acknowledged(&self, key: &str) -> bool {
@@ -170,20 +165,24 @@ impl<'a> Ledger<'a> {
     /// One writer's puts to one shard took effect in the order they were sent. Version ids show
     /// that, unless an erasure between two puts has set them back.
     pub(super) fn check_order(&self) {
-        let upheavals = self.world.upheavals();
-        let mut last_puts = BTreeMap::new();
-        for write in self.writes().iter() {
-            let Some(put) = &write.put else { continue };
-            let (id, at) = (put.version.id, *write.applied.start());
-            let Some((last_id, last_at)) = last_puts.insert((write.writer, put.shard), (id, at))
-            else {
-                continue;
-            };
-            let renumbers = |it: &Upheaval| {
-                matches!(it.kind, Change::Erase { .. }) && (last_at..=at).contains(&it.at)
-            };
-            let is_later = last_at <= at && (last_id < id || upheavals.iter().any(renumbers));
-            assert!(is_later, "{write:?} overtook an earlier write");
+        let (upheavals, writes) = (self.world.upheavals(), self.writes());
+        let erasures = upheavals.iter().filter(|it| matches!(it.kind, Change::Erase { .. }));
+        let is_erased = |span: RangeInclusive<_>| erasures.clone().any(|it| span.contains(&it.at));
+        let puts: Vec<_> = writes.iter().filter_map(|it| Some((it, it.put.as_ref()?))).collect();
+        for (index, (write, put)) in puts.iter().enumerate() {
+            let same_way =
+                |it: &&(&Write, &PutResult)| (it.0.writer, it.1.shard) == (write.writer, put.shard);
+            for (earlier, its_put) in puts[..index].iter().filter(same_way) {
+                let (then, now) = (*earlier.applied.start(), *write.applied.start());
+                let is_later =
+                    then <= now && (its_put.version.id < put.version.id || is_erased(then..=now));
+                // They may have been sent to two children, which an erasure has joined again.
+                let went_apart = || {
+                    is_erased(Duration::ZERO..=now)
+                        && self.world.has_parted(&earlier.key, &write.key)
+                };
+                assert!(is_later || went_apart(), "{write:?} overtook {earlier:?}");
+            }
         }
     }
 }

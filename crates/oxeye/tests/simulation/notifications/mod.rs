@@ -7,9 +7,9 @@ use std::cell::RefCell;
 use std::time::Duration;
 
 use fastrand::Rng;
-use futures_util::StreamExt;
 use futures_util::future::{join, join_all};
 use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
 use oxeye::{Client, Cursor, Event, Notifications};
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
@@ -37,14 +37,15 @@ pub(crate) async fn workload(world: &World) {
     let pace = rng.choice([2000, 8000, 8000, 20_000, 20_000]).unwrap();
     let writing = async {
         let writers = (0..2).map(|writer| write(world, &ledger, writer, &clients[writer], pace));
+        let writers = join_all(writers).map(|_| world.now());
         let catching_up = async {
             world.calm().await;
             let inspector = world.inspector().await;
-            world.recover_delivery(catch_up(world, &ledger, &inspector, &subscribers)).await;
-            (inspector, ledger.acknowledged())
+            let caught_up = catch_up(world, &ledger, &inspector, &subscribers);
+            (world.recover_delivery(caught_up).await, inspector)
         };
-        let (_, (inspector, acknowledged)) = join(join_all(writers), catching_up).await;
-        if ledger.acknowledged() > acknowledged {
+        let (written, (caught_up, inspector)) = join(writers, catching_up).await;
+        if written >= caught_up {
             let again = catch_up(world, &ledger, &inspector, &subscribers);
             timeout(Duration::from_secs(30), again).await.expect("late writes are delivered");
         }
@@ -102,13 +103,14 @@ async fn write(world: &World, ledger: &Ledger<'_>, writer: usize, client: &Clien
     }
 }
 
-/// Writes to every shard until one whole round has reached every subscriber as events.
+/// Writes to every shard until one whole round has reached every subscriber as events, and
+/// gives the time at which that round began.
 async fn catch_up(
     world: &World,
     ledger: &Ledger<'_>,
     client: &Client,
     subscribers: &[Subscriber<'_>],
-) {
+) -> Duration {
     for subscriber in subscribers {
         subscriber.until(|seen| seen.live_from.is_some()).await;
     }
@@ -135,7 +137,7 @@ async fn catch_up(
             subscriber.until(|seen| has_round(seen) || seen.has_gap_since(start)).await;
         }
         if subscribers.iter().all(|subscriber| has_round(&subscriber.seen.borrow())) {
-            return;
+            return start;
         }
     }
 }

@@ -1,5 +1,7 @@
 //! A place in a shard's history, and how the shard describes its own.
 
+use crate::GapReason;
+
 /// Where a feed, or a consumer, stands in one shard's history.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Position {
@@ -39,7 +41,7 @@ pub(crate) struct Head {
     /// Whether the last entry may be a batch. It is a control entry otherwise.
     pub(crate) ends_in_batch: bool,
     /// The leader's term plus the time at which it began. Each election changes it, also one that
-    /// reuses a term's number after a wipe. Without a `term`, it is a hash of the leader's address.
+    /// reuses a term's number after a wipe. Without a `term`, it is 0.
     pub(crate) reign: u64,
     /// These two are known only where internal keys can be read.
     pub(crate) term: Option<Term>,
@@ -107,20 +109,27 @@ impl Position {
         Self { lineage: Lineage::Plain, ..self }
     }
 
-    /// Where to go on after a gap, if the shard has had an election. The child of an idle split
-    /// does not replicate its early writes, so a new leader lacks them, and nothing else shows it.
-    pub(crate) fn after_election(self, head: Head) -> Option<Self> {
-        match self.lineage {
-            _ if self.reign == head.reign => None,
-            Lineage::Plain => None,
-            Lineage::Child if head.offset < self.mark => Some(self.rewound_to(head)),
-            Lineage::Child => Some(Self { reign: head.reign, ..self }),
-            // The offset that such a child tells without internal keys is its parent's last.
-            Lineage::Rewound if head.term.is_none() => Some(Self { reign: head.reign, ..self }),
-            Lineage::Rewound => {
-                Some(Self { offset: self.offset.min(head.offset), ..self.rewound_to(head) })
+    /// Where to go on, and after which gap, if the shard may have had an election. The child of an
+    /// idle split does not replicate its early writes, so a new leader lacks them, and nothing else
+    /// shows it. `same_leader` is whether we have stayed with one leader, for where no term tells.
+    pub(crate) fn after_election(self, head: Head, same_leader: bool) -> (Option<GapReason>, Self) {
+        let here = Self { reign: head.reign, ..self };
+        let after = match self.lineage {
+            Lineage::Plain => return (None, self),
+            _ if self.reign == 0 || head.reign == 0 => {
+                return match same_leader {
+                    true => (None, Self { reign: self.reign.max(head.reign), ..self }),
+                    false => (Some(GapReason::Unproved), here),
+                };
             }
-        }
+            _ if self.reign == head.reign => return (None, self),
+            Lineage::Child if head.offset < self.mark => self.rewound_to(head),
+            Lineage::Child => here,
+            Lineage::Rewound => {
+                Self { offset: self.offset.min(head.offset), ..self.rewound_to(head) }
+            }
+        };
+        (Some(GapReason::Rewound), after)
     }
 
     /// After `batch`, if nothing speaks against it.

@@ -245,10 +245,16 @@ fn a_batch_from_before_our_position_that_is_newer_than_it_is_of_another_history(
 #[test]
 fn an_election_is_a_loss_only_where_writes_may_not_have_been_replicated() {
     let head = Head { reign: 7, ..shard(10, 100, true, &[]).head };
-    assert_eq!(OURS.after_election(head), None);
+    assert_eq!(OURS.after_election(head, false), (None, OURS));
     for lineage in [Lineage::Child, Lineage::Rewound] {
         let after = Position { lineage, reign: 7, sealed: false, ..OURS };
-        assert_eq!(Position { reign: 6, ..after }.after_election(head), Some(after));
-        assert_eq!(after.after_election(head), None);
+        assert_eq!(
+            Position { reign: 6, ..after }.after_election(head, true),
+            (Some(Rewound), after)
+        );
+        assert_eq!(after.after_election(head, false), (None, after));
+        let unknown = Position { reign: 0, ..after };
+        assert_eq!(unknown.after_election(head, true), (None, after));
+        assert_eq!(unknown.after_election(head, false), (Some(Unproved), after));
     }
 }

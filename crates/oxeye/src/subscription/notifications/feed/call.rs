@@ -230,6 +230,7 @@ impl<'a> Conversation<'a> {
             // A cursor that is saved between the gap and the batch resumes with the batch.
             let offset = after.offset - 1;
             self.feed.gap(reason, Position { timestamp: None, offset, mark: offset, ..after });
+            self.feed.remember(self.address, head);
         }
         self.standing.delivered(bytes, arrived.offset > position.mark);
         let fill = self.feed.deliver(batch, after);

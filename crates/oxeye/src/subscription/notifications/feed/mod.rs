@@ -192,10 +192,19 @@ impl Feed {
     }
 
     async fn look_for_election(&mut self, address: &Address, position: Position) -> Result<()> {
-        let finding = Box::pin(self.inquiry(address).election(position)).await?;
-        if let (Some(position), head) = self.learn(finding) {
-            self.gap(GapReason::Rewound, position);
-            self.remember(address, head);
+        let failures = self.context.router.health().failures;
+        let same_leader =
+            self.confirmation.as_ref().is_some_and(|it| it.has_stayed(address, failures));
+        let finding = Box::pin(self.inquiry(address).election(position, same_leader)).await?;
+        match self.learn(finding) {
+            ((Some(reason), after), head) => {
+                self.gap(reason, after);
+                self.remember(address, head);
+            }
+            ((None, after), _) if after != position => {
+                drop(self.publish(Batch::default(), after, false))
+            }
+            _ => {}
         }
         Ok(())
     }

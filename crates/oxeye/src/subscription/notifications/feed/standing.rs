@@ -73,11 +73,13 @@ impl Confirmation {
         connected_at: Instant,
         assignment_failures: u64,
     ) -> bool {
-        let assignments_go_on = assignment_failures == self.assignment_failures;
-        match *node == self.node {
-            true => assignments_go_on && !self.has_failed,
-            false => assignments_go_on || connected_at < self.at,
-        }
+        let outlives = assignment_failures == self.assignment_failures || connected_at < self.at;
+        self.has_stayed(node, assignment_failures) || (*node != self.node && outlives)
+    }
+
+    /// Whether we have been with `node` ever since, without any failure.
+    pub(super) fn has_stayed(&self, node: &Address, assignment_failures: u64) -> bool {
+        *node == self.node && !self.has_failed && assignment_failures == self.assignment_failures
     }
 }
 

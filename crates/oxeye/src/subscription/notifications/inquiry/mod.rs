@@ -58,13 +58,17 @@ impl Inquiry {
         self.find(by_keys, async |replay| replay.start().await).await
     }
 
-    /// Where to go on after a gap, if the shard has had an election that may have lost writes.
-    pub(super) async fn election(mut self, at: Position) -> Result<Finding<Option<Position>>> {
-        let judge = |head| (at.after_election(head), Some(head));
+    /// See [`Position::after_election`].
+    pub(super) async fn election(
+        mut self,
+        at: Position,
+        same_leader: bool,
+    ) -> Result<Finding<(Option<GapReason>, Position)>> {
+        let judge = |head| (at.after_election(head, same_leader), Some(head));
         let by_keys = async |keys: Keys<'_>| keys.head().await.map(judge);
         let finding =
             self.find(by_keys, async |replay| replay.bare_head().await.map(judge)).await?;
-        if finding.verdict.is_some() {
+        if finding.verdict.0.is_some() {
             self.check_not_deposed().await?;
         }
         Ok(finding)

@@ -10,7 +10,6 @@ use oxeye_proto::frame;
 use oxeye_proto::messages::NotificationsRequest;
 use oxeye_proto::method::Method;
 use tokio::time::{Instant, timeout};
-use xxhash_rust::xxh3::xxh3_64;
 
 use super::{Inquiry, in_time};
 use crate::Result;
@@ -55,7 +54,7 @@ impl Replay<'_> {
 
     /// The shard's position without a timestamp.
     pub(super) async fn bare_head(&self) -> Result<Head> {
-        Ok(self.head_at(self.commit().await?.offset, None))
+        Ok(head_at(self.commit().await?.offset, None))
     }
 
     /// Whether `head`, read by a replay, is past a position that has every batch.
@@ -66,7 +65,7 @@ impl Replay<'_> {
 
     pub(super) async fn probe(&self, at: Position) -> Found<Probed> {
         let (commit, call) = (self.commit().await?, self.0.call);
-        let bare = self.head_at(commit.offset, None);
+        let bare = head_at(commit.offset, None);
         let found = |verdict| Ok((verdict, Some(bare)));
         let is_level = commit.offset == at.mark && at.offset == at.mark;
         if is_level && at.lineage == Lineage::Plain && (call.proved || call.bound || at.mark < 0) {
@@ -126,9 +125,9 @@ impl Replay<'_> {
                     evidence.last_stored = Some(self.last_stored(offset, None).await?)
                 }
                 Err(_) if batch.inherited => {
-                    evidence.head = Some(self.head_at(self.last_own(at.mark).await?, None))
+                    evidence.head = Some(head_at(self.last_own(at.mark).await?, None))
                 }
-                Err(_) => evidence.head = Some(self.head_at(batch.offset, None)),
+                Err(_) => evidence.head = Some(head_at(batch.offset, None)),
             }
         }
     }
@@ -136,7 +135,7 @@ impl Replay<'_> {
     /// Where to go on in a shard whose history is another than the one at `before`.
     async fn rewound(&self, before: Position, commit: Commit) -> Result<Position> {
         Ok(match self.0.call.may_be_a_child {
-            true => Position::from_the_start(self.head_at(commit.offset, None)),
+            true => Position::from_the_start(head_at(commit.offset, None)),
             false => before.plain().rewound_to(self.head(commit).await?.0),
         })
     }
@@ -172,12 +171,7 @@ impl Replay<'_> {
     async fn head(&self, commit: Commit) -> Result<(Head, Option<Stamp>)> {
         let last = self.last_stored(commit.offset, commit.quiet).await?;
         let of_none = (commit.offset < 0).then_some(0);
-        Ok((self.head_at(commit.offset, last.map(|last| last.timestamp).or(of_none)), last))
-    }
-
-    fn head_at(&self, offset: i64, timestamp: Option<u64>) -> Head {
-        let reign = xxh3_64(self.0.address.name.as_bytes());
-        Head { offset, timestamp, ends_in_batch: true, reign, term: None, last_version_id: None }
+        Ok((head_at(commit.offset, last.map(|last| last.timestamp).or(of_none)), last))
     }
 
     /// The last batch that a replay gives at or below `offset`.
@@ -240,4 +234,8 @@ impl Replay<'_> {
         let request = frame::encode(&request);
         in_time(self.0.router.pool.call(&self.0.address, Method::GetNotifications, request)).await
     }
+}
+
+fn head_at(offset: i64, timestamp: Option<u64>) -> Head {
+    Head { offset, timestamp, ends_in_batch: true, reign: 0, term: None, last_version_id: None }
 }
