@@ -3,7 +3,7 @@
 use oxeye::{Client, ErrorKind, LockGuard};
 use oxeye_proto::messages::{SessionRequest, WriteRequest};
 use oxeye_testkit::internal::{CallsExt, RawClient};
-use oxeye_testkit::{Code, Cut, KeyOrder, Method, Reason, Split, TestServer, simulate};
+use oxeye_testkit::{Code, Cut, KeyOrder, Method, Reason, Split, TestServer, run, simulate};
 use tokio::time::{sleep, timeout};
 
 use crate::shared::{acquired, await_claims, claims, queue_of, soon, wait_in_line};
@@ -306,4 +306,26 @@ fn a_waiter_clears_a_claim_whose_session_the_server_forgot_in_a_restart_and_no_o
             assert_eq!(beats.try_iter().count(), 1);
         });
     }
+}
+
+/// On v0.17.1, which forgets both sessions, as on a server that expires one and keeps the other.
+#[test]
+fn a_restart_under_the_natural_order_leaves_no_lock_stuck_and_no_record_behind() {
+    run(async |network| {
+        let natural = TestServer::builder().key_order(KeyOrder::Natural);
+        let mut stage = Stage::with(&network, natural).await;
+        let dead = stage.builder().session_timeout(seconds(2)).connect().await.unwrap();
+        let alive = builder(&network, stage.server.address()).session_timeout(seconds(2));
+        let alive = alive.connect().await.unwrap();
+        let _held = dead.lock("l").await.unwrap();
+        alive.put("/alive", "").ephemeral().await.unwrap();
+        sleep(millis(5)).await;
+        stage.proxy.freeze();
+        stage.server.restart().await.unwrap();
+
+        let rival = stage.direct().await;
+        drop(soon(rival.lock("l")).await.unwrap());
+        alive.close().await;
+        assert_eq!(rival.get("/alive").await.unwrap(), None);
+    });
 }

@@ -3,7 +3,9 @@
 use std::sync::{Arc, Mutex};
 
 use oxeye::{Client, LockGuard, Mirror};
-use oxeye_testkit::internal::RealCluster;
+use oxeye_proto::messages::{Empty, SessionRequest};
+use oxeye_testkit::internal::{RawClient, RealCluster};
+use oxeye_testkit::{Method, Network};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::sleep;
@@ -139,13 +141,22 @@ async fn through_an_idle_split_the_mirror_is_exact_and_tokens_rise() {
 #[tokio::test]
 async fn claims_that_a_split_has_parted_from_their_session_are_cleared() {
     let Some(mut trial) = Trial::start(1).await else { return };
-    let (holder, mut guards) = (trial.connect().await, Vec::new());
-    for name in 0..16 {
-        guards.push(holder.lock(name.to_string()).await.unwrap());
+    let (closer, expirer, mut guards) = (trial.connect().await, trial.connect().await, Vec::new());
+    for name in 0..32 {
+        guards.push([&closer, &expirer][name % 2].lock(name.to_string()).await.unwrap());
     }
+    let session_id = expirer.session("").await.unwrap().id();
     trial.cluster.split(trial.lock_shard()).await.unwrap();
-    holder.close().await;
-    sleep(seconds(6)).await;
+    sleep(seconds(2)).await;
+    closer.close().await;
+    assert_eq!(claims(&trial.client).await.len(), 16);
+
+    // Its session ends behind its back, so only a waiter can clear what is left.
+    for shard in trial.client.shards() {
+        let raw = RawClient::connect(&Network::loopback(), &shard.leader.unwrap()).await.unwrap();
+        let request = SessionRequest { shard: shard.id, session_id };
+        let _ = raw.unary::<Empty>(Method::CloseSession, &request).await;
+    }
     assert!(!claims(&trial.client).await.is_empty(), "the server has left no claim behind");
     for (name, old) in guards.iter().enumerate() {
         assert!(soon(trial.client.lock(name.to_string())).await.unwrap().token() > old.token());
