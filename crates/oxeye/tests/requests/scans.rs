@@ -7,10 +7,10 @@ use oxeye_testkit::internal::proto::messages::{
     ListResponse, PutRequest, ReadRequest, ReadResponse, WriteRequest,
 };
 use oxeye_testkit::internal::{CallsExt, RawClient};
-use oxeye_testkit::{Code, Cut, End, Method, Split, run, simulate};
+use oxeye_testkit::{Code, Cut, End, Method, Protocol, Split, TestServer, run, simulate};
 use tokio::time::{sleep, timeout};
 
-use crate::common::{cluster, fails, move_on, pose_as_oxia, stage_in};
+use crate::common::{cluster, fails, move_on, pose_as_oxia};
 use crate::support::{Stage, seconds};
 
 /// Stores `count` records of `size` bytes, in the index `i` too, and returns their sorted keys.
@@ -162,7 +162,8 @@ fn a_scan_follows_a_new_leader_and_reads_that_meet_a_split_start_again() {
 #[test]
 fn where_the_order_cannot_be_probed_the_error_says_how_to_state_it() {
     run(async |network| {
-        let stage = stage_in(&network, 3, KeyOrder::Natural).await;
+        let natural = TestServer::builder().shards(3).key_order(oxeye_testkit::KeyOrder::Natural);
+        let stage = Stage::with(&network, natural.protocol(Protocol::V0_17_1)).await;
         stage.proxy.deny_internal_keys();
         let client = stage.client().await;
         for key in ["b", "a/b/c", "a/z"] {
