@@ -7,10 +7,11 @@ use std::time::Duration;
 use oxeye_proto::order;
 use tokio::net::TcpListener;
 
+use crate::catalog::{DEFAULT_NAMESPACE, Namespace};
 use crate::clock::Clock;
 use crate::features::Features;
 use crate::node::{Node, Settings};
-use crate::rpc::Gate;
+use crate::rpc::{self, Gate};
 use crate::store::{DiskOptions, Interceptor, Snapshot};
 use crate::{Error, ErrorKind, Server, limits};
 
@@ -47,6 +48,8 @@ enum Listen {
 #[must_use = "a builder does nothing until it is started"]
 pub struct Builder {
     pub(crate) settings: Settings,
+    shards: u32,
+    namespaces: Vec<String>,
     listen: Listen,
     token: Option<String>,
     data_dir: Option<PathBuf>,
@@ -60,13 +63,16 @@ impl Default for Builder {
     fn default() -> Self {
         Self {
             settings: Settings {
-                shards: 1,
+                namespaces: Vec::new(),
+                request_memory: 192 << 20,
                 order: order::KeyOrder::default(),
                 notifications: true,
                 retention: Duration::from_hours(1),
                 clock: Clock::default(),
                 features: Features::default(),
             },
+            shards: 1,
+            namespaces: vec![DEFAULT_NAMESPACE.into()],
             listen: Listen::Address("127.0.0.1:0".into()),
             token: None,
             data_dir: None,
@@ -79,9 +85,18 @@ impl Default for Builder {
 }
 
 impl Builder {
-    /// The number of shards, from 1 to 1,024. The default is 1.
+    /// The number of shards of each namespace that names none, from 1 to 1,024. The default is 1.
     pub fn shards(mut self, count: u32) -> Self {
-        self.settings.shards = count;
+        self.shards = count;
+        self
+    }
+
+    /// The namespaces to serve, each as `NAME` or `NAME:SHARDS`. The default is `["default"]`.
+    ///
+    /// New ones get the next free shard ids, in this order. A data directory keeps the data of a
+    /// namespace that is left out, and serves it again when it is named again.
+    pub fn namespaces(mut self, namespaces: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.namespaces = namespaces.into_iter().map(Into::into).collect();
         self
     }
 
@@ -109,8 +124,8 @@ impl Builder {
     /// Keeps the data in this directory, which is created if need be. Without one, the data is in
     /// memory and ends with the server.
     ///
-    /// A write is answered and announced only once it is synced. The directory keeps its number
-    /// of shards and its key order for life.
+    /// A write is answered and announced only once it is synced. The directory keeps its key
+    /// order, and each namespace's number of shards, for life.
     pub fn data_dir(mut self, path: impl Into<PathBuf>) -> Self {
         self.data_dir = Some(path.into());
         self
@@ -123,7 +138,15 @@ impl Builder {
         self
     }
 
-    /// The `host:port` to listen on. Port 0 picks a free one. The default is `127.0.0.1:0`.
+    /// How many bytes the requests and replies in progress may take together. Past that, large
+    /// ones wait. The default is 192 MiB, and the range is 1 MiB to 64 GiB.
+    pub fn request_memory(mut self, bytes: usize) -> Self {
+        self.settings.request_memory = bytes;
+        self
+    }
+
+    /// The `host:port` to listen on. Port 0 picks a free one, and an empty host means every
+    /// interface, of IPv4 and IPv6. The default is `127.0.0.1:0`.
     pub fn bind(mut self, address: impl ToString) -> Self {
         self.listen = Listen::Address(address.to_string());
         self
@@ -153,10 +176,12 @@ impl Builder {
     /// # Errors
     ///
     /// If an option is invalid, the address cannot be bound, or the data directory cannot be used.
-    pub async fn start(self) -> Result<Server, Error> {
+    pub async fn start(mut self) -> Result<Server, Error> {
         self.check()?;
+        self.settings.namespaces = Namespace::parse_all(&self.namespaces, self.shards)
+            .map_err(|reason| Error::new(ErrorKind::InvalidOption, reason))?;
         #[cfg(feature = "tls")]
-        let tls = self.tls.acceptor()?;
+        let tls = self.tls.load()?;
         let listener = self.listen.open().await?;
         let Self { settings, cache_bytes, interceptor, token, .. } = self;
         let node = match self.data_dir {
@@ -178,15 +203,14 @@ impl Builder {
 
     fn check(&self) -> Result<(), Error> {
         let invalid = |message: String| Err(Error::new(ErrorKind::InvalidOption, message));
-        let (shards, (least, most)) = (self.settings.shards, limits::SHARDS.into_inner());
-        if !limits::SHARDS.contains(&shards) {
-            return invalid(format!(
-                "the number of shards must be {least} to {most}, not {shards}"
-            ));
-        }
-        if !limits::CACHE_BYTES.contains(&(self.cache_bytes as u64)) {
-            let (size, (least, most)) = (self.cache_bytes, limits::CACHE_BYTES.into_inner());
-            return invalid(format!("the cache size must be {least} to {most} bytes, not {size}"));
+        for (what, size, range) in [
+            ("cache size", self.cache_bytes, limits::CACHE_BYTES),
+            ("memory for requests", self.settings.request_memory, limits::REQUEST_MEMORY),
+        ] {
+            if !range.contains(&(size as u64)) {
+                let (least, most) = range.into_inner();
+                return invalid(format!("the {what} must be {least} to {most} bytes, not {size}"));
+            }
         }
         if self.data_dir.as_ref().is_some_and(|path| path.as_os_str().is_empty()) {
             return invalid("the data directory's path is empty".into());
@@ -209,7 +233,7 @@ impl Listen {
     async fn open(self) -> Result<Option<TcpListener>, Error> {
         let (listener, place) = match self {
             Self::Nowhere => return Ok(None),
-            Self::Address(address) => (TcpListener::bind(&address).await, address),
+            Self::Address(address) => (rpc::listen(&address).await, address),
             Self::Bound(socket) => {
                 let listener =
                     socket.set_nonblocking(true).and_then(|()| TcpListener::from_std(socket));
@@ -227,6 +251,8 @@ impl fmt::Debug for Builder {
         let mut fields = f.debug_struct("Builder");
         fields
             .field("settings", &self.settings)
+            .field("shards", &self.shards)
+            .field("namespaces", &self.namespaces)
             .field("listen", &self.listen)
             .field("data_dir", &self.data_dir)
             .finish_non_exhaustive()

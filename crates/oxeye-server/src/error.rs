@@ -1,8 +1,8 @@
-//! Why a server did not start.
+//! Why a server did not start, or has failed.
 
 use std::fmt;
 
-/// Why a server did not start. The message names the cause.
+/// Why a server did not start or has failed, or a data directory cannot be used. The message names the cause.
 #[derive(Debug)]
 pub struct Error {
     kind: ErrorKind,
@@ -24,6 +24,8 @@ pub enum ErrorKind {
     IncompatibleDirectory,
     /// The data directory cannot be read or written, or is damaged.
     Storage,
+    /// A part of the server has panicked. It takes no more writes, and must be started anew.
+    Crashed,
 }
 
 impl Error {

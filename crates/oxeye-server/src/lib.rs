@@ -10,19 +10,24 @@
 //! # }
 //! ```
 //!
-//! [`Server::builder`] sets the shards, the key order, the address and the data directory.
+//! [`Server::builder`] sets the namespaces and their shards, the key order, the address and the
+//! data directory. [`backup`], [`verify`] and [`salvage`] look after such a directory.
 //!
 //! [Oxia]: https://github.com/oxia-db/oxia
 
+mod budget;
 mod builder;
+mod catalog;
 mod clock;
 #[cfg(feature = "control")]
 #[doc(hidden)]
 pub mod control;
 mod error;
 mod features;
+mod health;
 mod limits;
 mod machine;
+mod maintenance;
 mod metrics;
 mod node;
 mod rpc;
@@ -35,7 +40,10 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use builder::{Builder, KeyOrder};
 pub use error::{Error, ErrorKind};
+pub use maintenance::{Report, backup, salvage, verify};
 pub use metrics::Metrics;
+#[doc(hidden)]
+pub use rpc::listen;
 pub use server::Server;
 
 /// Locks a mutex whose contents are whole between any two statements.

@@ -37,6 +37,7 @@ pub(crate) struct Counters {
     pub(crate) syncs: Counter,
     pub(crate) log_bytes: Counter,
     pub(crate) checkpoints: Counter,
+    pub(crate) merges: Counter,
     pub(crate) storage_errors: Counter,
 }
 
@@ -109,9 +110,11 @@ impl Display for Metrics {
             ("syncs_total", "Syncs of the log.", counters.syncs.get()),
             ("log_bytes_total", "Bytes of changes logged.", counters.log_bytes.get()),
             ("checkpoints_total", "Checkpoints completed.", counters.checkpoints.get()),
+            ("merges_total", "Merges of tables completed.", counters.merges.get()),
+            ("healthy", "1 while writes are being stored.", self.0.health.is_good().into()),
             (
                 "storage_errors_total",
-                "Commits and checkpoints that failed.",
+                "Commits, checkpoints and merges that failed.",
                 counters.storage_errors.get(),
             ),
         ] {

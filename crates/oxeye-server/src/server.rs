@@ -2,15 +2,18 @@
 
 use std::fmt;
 use std::net::{Ipv4Addr, SocketAddr};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpListener;
 use tokio::runtime::Handle;
 
+use crate::catalog::Catalog;
 use crate::node::{expire_sessions, trim_notifications};
 use crate::rpc::Gate;
-use crate::{Builder, Error, Metrics};
+use crate::store::{self, Transaction, Unusable};
+use crate::{Builder, Error, ErrorKind, Metrics};
 
 /// A running server. Dropping it stops it; [`Server::shutdown`] also waits until it has stopped.
 pub struct Server {
@@ -44,6 +47,10 @@ impl Server {
         server.local_addr = listener.as_ref().and_then(|listener| listener.local_addr().ok());
         server.spawn(expire_sessions(server.gate.node.clone()));
         server.spawn(trim_notifications(server.gate.node.clone()));
+        #[cfg(feature = "tls")]
+        if let Some(tls) = &server.gate.tls {
+            server.spawn(tls.clone().follow_files());
+        }
         if let Some(listener) = listener {
             server.spawn(server.gate.clone().listen(listener));
         }
@@ -74,6 +81,37 @@ impl Server {
     /// The server's metrics. `metrics().to_string()` is the text for Prometheus.
     pub fn metrics(&self) -> Metrics {
         Metrics(self.gate.node.clone())
+    }
+
+    /// Waits until the server cannot store writes, and says why. Health checks then say
+    /// NOT_SERVING, and reads go on as far as they can.
+    ///
+    /// [`ErrorKind::Storage`] is a disk that keeps refusing writes, which ends by itself once it
+    /// takes them again, or damage, which does not. [`ErrorKind::Crashed`] ends with a new start.
+    pub async fn failure(&self) -> Error {
+        self.gate.node.health.until(false).await.expect("bad health has a cause").to_error()
+    }
+
+    /// Writes the current state of all shards to the new data directory `to`, while the server
+    /// goes on. It works for a server in memory too.
+    ///
+    /// # Errors
+    ///
+    /// If `to` is not empty or cannot be written, or the server's own data is damaged. No server
+    /// starts on a copy that was not finished.
+    pub async fn backup(&self, to: impl Into<PathBuf>) -> Result<(), Error> {
+        let (node, to) = (self.gate.node.clone(), to.into());
+        let failed = format!("cannot copy the data to {}", to.display());
+        let mut transaction = Transaction::new((*node.snapshot()).clone());
+        let copying = self.runtime.spawn_blocking(move || {
+            let mut catalog = Catalog::read(transaction.state())?;
+            catalog.add(&node.settings.namespaces)?;
+            catalog.write(&mut transaction);
+            store::write_copy(transaction.state(), node.settings.order, &to)
+        });
+        let copied =
+            copying.await.unwrap_or_else(|it| Err(Unusable(ErrorKind::Crashed, it.to_string())));
+        copied.map_err(|Unusable(kind, reason)| Error::new(kind, format!("{failed}: {reason}")))
     }
 
     /// Stops the server. When this returns, its calls have ended with the statuses that Oxia uses,

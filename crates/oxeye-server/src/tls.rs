@@ -1,7 +1,10 @@
-//! TLS, from PEM text.
+//! TLS, from PEM text or from files that can be replaced.
 
 use std::fmt::Display;
-use std::sync::Arc;
+use std::io::Read;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
@@ -9,38 +12,150 @@ use rustls::server::WebPkiClientVerifier;
 use rustls::{RootCertStore, ServerConfig};
 use tokio_rustls::TlsAcceptor;
 
-use crate::{Builder, Error, ErrorKind};
+use crate::{Builder, Error, ErrorKind, lock};
+
+/// How often files are read. New contents count once two readings agree.
+const READING_PAUSE: Duration = Duration::from_secs(2);
+const FILE_BYTES: u64 = 4 << 20;
+const CLIENT_CA: &str = "client CA";
+
+enum Source {
+    Text(Vec<u8>),
+    File(PathBuf),
+}
 
 #[derive(Default)]
 pub(crate) struct TlsOptions {
     /// The certificate chain and its private key.
-    identity: Option<(Vec<u8>, Vec<u8>)>,
+    identity: Option<(Source, Source)>,
+    client_ca: Option<Source>,
+}
+
+/// What the sources held at one time.
+#[derive(PartialEq)]
+struct Pem {
+    chain: Vec<u8>,
+    key: Vec<u8>,
     client_ca: Option<Vec<u8>>,
+}
+
+/// A running server's TLS.
+pub(crate) struct Tls {
+    options: TlsOptions,
+    current: Mutex<(Pem, TlsAcceptor)>,
 }
 
 impl Builder {
     /// Serves only TLS, with this certificate chain (the server's own first) and private key, both
     /// in PEM. Needs the feature `tls`.
     pub fn tls(mut self, certificates: impl AsRef<[u8]>, key: impl AsRef<[u8]>) -> Self {
-        self.tls.identity = Some((certificates.as_ref().to_vec(), key.as_ref().to_vec()));
+        self.tls.identity =
+            Some((Source::Text(certificates.as_ref().into()), Source::Text(key.as_ref().into())));
         self
     }
 
     /// Accepts only clients with a certificate from one of these authorities, in PEM. Needs
     /// [`Builder::tls`].
     pub fn tls_client_ca(mut self, certificates: impl AsRef<[u8]>) -> Self {
-        self.tls.client_ca = Some(certificates.as_ref().to_vec());
+        self.tls.client_ca = Some(Source::Text(certificates.as_ref().into()));
+        self
+    }
+
+    /// Like [`Builder::tls`], from files. New connections use replaced files within 5 s. While the
+    /// files are half written or do not match, the old contents stay in use.
+    pub fn tls_files(mut self, certificates: impl Into<PathBuf>, key: impl Into<PathBuf>) -> Self {
+        self.tls.identity = Some((Source::File(certificates.into()), Source::File(key.into())));
+        self
+    }
+
+    /// Like [`Builder::tls_client_ca`], from a file that is followed as those of
+    /// [`Builder::tls_files`] are.
+    pub fn tls_client_ca_file(mut self, certificates: impl Into<PathBuf>) -> Self {
+        self.tls.client_ca = Some(Source::File(certificates.into()));
         self
     }
 }
 
-impl TlsOptions {
-    pub(crate) fn acceptor(&self) -> Result<Option<TlsAcceptor>, Error> {
-        const CLIENT_CA: &str = "client CA";
-        let Some((chain, key)) = &self.identity else {
-            let reason = "the server needs a certificate and key of its own as well";
-            return self.client_ca.as_ref().map_or(Ok(None), |_| Err(invalid(CLIENT_CA, reason)));
+impl Source {
+    fn read(&self, what: &str) -> Result<Vec<u8>, Error> {
+        let path = match self {
+            Self::Text(text) => return Ok(text.clone()),
+            Self::File(path) => path,
         };
+        let mut text = Vec::new();
+        match std::fs::File::open(path)
+            .and_then(|it| it.take(FILE_BYTES + 1).read_to_end(&mut text))
+        {
+            Ok(length) if length as u64 <= FILE_BYTES => Ok(text),
+            Ok(_) => Err(invalid(what, format_args!("{} has over 4 MiB", path.display()))),
+            Err(error) => Err(invalid(what, format_args!("{}: {error}", path.display()))),
+        }
+    }
+}
+
+impl TlsOptions {
+    pub(crate) fn load(self) -> Result<Option<Arc<Tls>>, Error> {
+        if self.identity.is_none() && self.client_ca.is_none() {
+            return Ok(None);
+        }
+        let pem = self.read()?;
+        let acceptor = pem.acceptor()?;
+        Ok(Some(Arc::new(Tls { options: self, current: Mutex::new((pem, acceptor)) })))
+    }
+
+    fn read(&self) -> Result<Pem, Error> {
+        let reason = "the server needs a certificate and key of its own as well";
+        let (chain, key) = self.identity.as_ref().ok_or_else(|| invalid(CLIENT_CA, reason))?;
+        let client_ca = self.client_ca.as_ref().map(|it| it.read(CLIENT_CA)).transpose()?;
+        Ok(Pem { chain: chain.read("certificate")?, key: key.read("key")?, client_ca })
+    }
+}
+
+impl Tls {
+    pub(crate) fn acceptor(&self) -> TlsAcceptor {
+        lock(&self.current).1.clone()
+    }
+
+    pub(crate) async fn follow_files(self: Arc<Self>) {
+        let TlsOptions { identity, client_ca } = &self.options;
+        if !matches!(
+            (identity, client_ca),
+            (Some((Source::File(_), _)), _) | (_, Some(Source::File(_)))
+        ) {
+            return;
+        }
+        let (mut previous, mut warning) = (None, None);
+        loop {
+            tokio::time::sleep(READING_PAUSE).await;
+            let tls = self.clone();
+            let Ok(read) = tokio::task::spawn_blocking(move || tls.options.read()).await else {
+                return;
+            };
+            let outcome = read.and_then(|pem| match previous.take() {
+                _ if pem == lock(&self.current).0 => Ok(()),
+                Some(earlier) if earlier == pem => {
+                    previous = Some(earlier);
+                    let acceptor = pem.acceptor()?;
+                    *lock(&self.current) = (pem, acceptor);
+                    tracing::info!("new connections use the new TLS files");
+                    Ok(())
+                }
+                _ => {
+                    previous = Some(pem);
+                    Ok(())
+                }
+            });
+            let reason = outcome.err().map(|error| error.to_string());
+            if let Some(reason) = reason.as_ref().filter(|_| reason != warning) {
+                tracing::warn!("the earlier TLS files stay in use: {reason}");
+            }
+            warning = reason;
+        }
+    }
+}
+
+impl Pem {
+    fn acceptor(&self) -> Result<TlsAcceptor, Error> {
         #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds anywhere")]
         let provider = Arc::new(rustls::crypto::ring::default_provider());
         let verifier = match &self.client_ca {
@@ -55,8 +170,8 @@ impl TlsOptions {
                 verifier.build().map_err(|error| invalid(CLIENT_CA, error))?
             }
         };
-        let chain = certificates("certificate", chain)?;
-        let key = PrivateKeyDer::from_pem_slice(without_mark(key)).map_err(|error| {
+        let chain = certificates("certificate", &self.chain)?;
+        let key = PrivateKeyDer::from_pem_slice(without_mark(&self.key)).map_err(|error| {
             invalid("key", format_args!("expected an unencrypted private key in PEM: {error}"))
         })?;
         let mut config = ServerConfig::builder_with_provider(provider)
@@ -66,7 +181,7 @@ impl TlsOptions {
             })
             .map_err(|error| invalid("certificate and key", error))?;
         config.alpn_protocols = vec![b"h2".to_vec()];
-        Ok(Some(Arc::new(config).into()))
+        Ok(Arc::new(config).into())
     }
 }
 

@@ -12,10 +12,11 @@ pub use oxeye_proto::method::Method;
 use tokio::time::Instant;
 
 pub use self::split::Split;
+use crate::catalog::Layout;
 use crate::clock::Clock;
 pub use crate::features::Features;
 use crate::machine::{Command, Editor};
-use crate::node::{Layout, Node, Shard, Writer};
+use crate::node::{Node, Shard, Writer};
 use crate::rpc::Gate;
 pub use crate::store::FileOperation;
 use crate::store::{Snapshot, Transaction};
@@ -135,7 +136,7 @@ impl Control {
     /// The current data and shards.
     pub fn backup(&self) -> Backup {
         let live = self.0.live();
-        let layout = live.shards.values().map(|shard| (shard.keys.shard, shard.range)).collect();
+        let layout = live.shards.values().map(|shard| shard.placement.clone()).collect();
         Backup { store: (*live.store).clone(), layout }
     }
 
@@ -147,7 +148,7 @@ impl Control {
 
     fn start_from(&self, Backup { store, layout }: Backup) {
         std::mem::replace(&mut self.0.live().term, self.0.stopping.child_token()).cancel();
-        in_memory(self.0.begin_term(store, &layout, |_| true, |_| Ok(())));
+        in_memory(self.0.begin_term(Transaction::new(store), &layout, |_| true, |_| Ok(())));
     }
 
     /// Keeps writers out.

@@ -9,6 +9,7 @@ use oxeye_proto::messages::{NotificationBatch, NotificationEntry};
 use prost::Message;
 
 use super::{Control, in_memory};
+use crate::catalog::Placement;
 use crate::machine::{Editor, Head, Record, View};
 use crate::store::{Direction, Transaction};
 
@@ -32,11 +33,12 @@ impl Control {
         let _turn = self.turn();
         let (node, parent, store) = (&self.0, self.shard(shard), self.0.snapshot());
         let first = self.shards().last().map_or(0, |&highest| highest as u16 + 1);
-        let (low, high) = parent.range.halves();
-        let layout = vec![(first, low), (first + 1, high)];
+        let (low, high) = parent.placement.range.halves();
+        let child = |id, range| Placement { id, range, ..parent.placement.clone() };
+        let layout = vec![child(first, low), child(first + 1, high)];
         let view = View { store: &store, keys: parent.keys };
         let mut transaction = Transaction::new((*store).clone());
-        for &(id, range) in &layout {
+        for &Placement { id, range, .. } in &layout {
             let editor = in_memory(node.editor(&mut transaction, node.keys(id), 0));
             let (replayed_ids, head) = (BTreeMap::new(), in_memory(view.head()));
             in_memory(Child { parent: view, id, range, editor, replayed_ids }.inherit(head, kind));
@@ -44,7 +46,7 @@ impl Control {
         for item in store.scan(&parent.keys.visible(), Direction::Up) {
             transaction.delete(in_memory(item).key());
         }
-        in_memory(node.begin_term(transaction.into_state(), &layout, |id| id == shard, |_| Ok(())));
+        in_memory(node.begin_term(transaction, &layout, |id| id == shard, |_| Ok(())));
         [first.into(), (first + 1).into()]
     }
 }
@@ -79,7 +81,7 @@ impl Child<'_> {
     fn inherit_batches(&mut self, first_replayed: i64) -> io::Result<()> {
         let mut batches = Vec::new();
         for item in self.parent.store.scan(&self.parent.batches_after(-1), Direction::Up) {
-            batches.push(NotificationBatch::decode(Record::parse(item?.value())?.1)?);
+            batches.push(NotificationBatch::decode(Record::parse(&item?.value().bytes()?)?.1)?);
         }
         let replayed = batches.iter().filter(|batch| batch.offset >= first_replayed);
         let ids = replayed.flat_map(|batch| &batch.notifications).filter_map(version_id);
@@ -119,7 +121,8 @@ impl Child<'_> {
         for item in self.parent.store.scan(&self.parent.keys.visible(), Direction::Up) {
             let item = item?;
             let key = self.parent.keys.original(item.key());
-            let (mut record, value) = Record::parse(item.value())?;
+            let stored = item.value().bytes()?;
+            let (mut record, value) = Record::parse(&stored)?;
             if key == internal::LAST_VERSION_ID {
                 self.editor.insert(&key, &record, last_version_id.as_bytes());
             } else if [internal::COMMIT_OFFSET, internal::TERM].contains(&&key[..])

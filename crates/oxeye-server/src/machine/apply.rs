@@ -18,7 +18,11 @@ use super::record::{Head, NO_VERSION, Record, Session};
 use super::validate::Screen;
 use super::{Keyspace, View};
 use crate::features::Features;
+use crate::limits;
 use crate::store::{Direction, Span, Transaction};
+
+/// A range with more keys than this is erased as a whole, and not key by key.
+const FEW_KEYS: usize = 256;
 
 /// One atomic change of a shard.
 pub(crate) enum Command {
@@ -60,8 +64,8 @@ impl From<io::Error> for Failure {
 
 /// Changes one shard by one command.
 pub(crate) struct Editor<'a> {
-    transaction: &'a mut Transaction,
-    keys: Keyspace,
+    pub(super) transaction: &'a mut Transaction,
+    pub(super) keys: Keyspace,
     stores_notifications: bool,
     features: Features,
     pub(crate) head: Head,
@@ -89,7 +93,10 @@ impl<'a> Editor<'a> {
             Command::Write(request) => self.write(request)?,
             Command::CreateSession(request) => Ok(self.create_session(request)),
             Command::EndSessions(ids) => self.end_sessions(&ids)?,
-            Command::Trim(through) => self.trim(through).map(|()| Ok(Bytes::new()))?,
+            Command::Trim(through) => {
+                self.trim(through);
+                Ok(Bytes::new())
+            }
             Command::BeginTerm => self.begin_term().map(|()| Ok(Bytes::new()))?,
         };
         Ok(Applied { reply, effects: self.effects })
@@ -258,6 +265,7 @@ impl<'a> Editor<'a> {
     }
 
     fn end_sessions(&mut self, ids: &[i64]) -> io::Result<Result<Bytes, tonic::Status>> {
+        let mut announced = 0;
         for &id in ids {
             if !self.has_session(id)? {
                 continue;
@@ -265,6 +273,12 @@ impl<'a> Editor<'a> {
             let (before, prefix) = (self.transaction.state().clone(), session_link(id, b""));
             for link in before.scan(&self.keys.children(&prefix), Direction::Up) {
                 let key = internal::unescape(&self.keys.original(link?.key())[prefix.len()..]);
+                // A session can own more keys than a client takes in one message.
+                if announced >= limits::EXPIRY_BATCH_BYTES {
+                    self.end_batch();
+                    announced = 0;
+                }
+                announced += key.len() + size_of::<u64>();
                 self.delete(DeleteRequest { key: key.into(), ..Default::default() })?;
             }
             self.transaction.delete(&self.keys.stored(&internal::session_key(id)));
@@ -281,9 +295,9 @@ impl<'a> Editor<'a> {
         Ok(self.view().record(&internal::session_key(id))?.is_some())
     }
 
-    fn trim(&mut self, through: i64) -> io::Result<()> {
+    fn trim(&mut self, through: i64) {
         let [all, kept] = [-1, through].map(|offset| self.view().batches_after(offset));
-        self.remove_all(&(all.start..kept.start))
+        self.transaction.erase(&(all.start..kept.start));
     }
 
     fn begin_term(&mut self) -> io::Result<()> {
@@ -302,7 +316,7 @@ impl<'a> Editor<'a> {
     }
 
     /// Gives the changes so far an offset and a notification batch.
-    fn end_batch(&mut self) {
+    pub(super) fn end_batch(&mut self) {
         let offset = self.take_offset();
         self.set_internal(internal::LAST_VERSION_ID, self.head.next_version_id - 1);
         if self.stores_notifications {
@@ -327,9 +341,9 @@ impl<'a> Editor<'a> {
     }
 
     pub(crate) fn save_head(&mut self) {
-        self.transaction.put(&self.keys.head(), |stored| {
-            self.head.encode(stored).expect("a vector grows as needed");
-        });
+        let head =
+            |stored: &mut Vec<u8>| self.head.encode(stored).expect("a vector grows as needed");
+        self.transaction.put(&self.keys.head(), head, &[]);
     }
 
     fn set_internal(&mut self, key: &[u8], value: impl ToString) {
@@ -339,10 +353,10 @@ impl<'a> Editor<'a> {
 
     /// Stores a record with its index entries and its session's link.
     pub(crate) fn insert(&mut self, key: &[u8], record: &Record, value: &[u8]) {
-        self.transaction.put(&self.keys.stored(key), |stored| {
+        let start = |stored: &mut Vec<u8>| {
             record.encode_length_delimited(stored).expect("a vector grows as needed");
-            stored.extend_from_slice(value);
-        });
+        };
+        self.transaction.put(&self.keys.stored(key), start, value);
         for link in links(key, record) {
             self.insert(&link, &Record::default(), &[]);
         }
@@ -355,9 +369,14 @@ impl<'a> Editor<'a> {
 
     fn remove_all(&mut self, span: &Span) -> io::Result<()> {
         let before = self.transaction.state().clone();
-        for item in before.scan(span, Direction::Up) {
+        for (count, item) in before.scan(span, Direction::Up).enumerate() {
             let item = item?;
-            self.remove(&self.keys.original(item.key()), &Record::parse(item.value())?.0);
+            self.unlink(&self.keys.original(item.key()), &Record::read(item.value())?);
+            if count < FEW_KEYS {
+                self.transaction.delete(item.key());
+            } else if count == FEW_KEYS {
+                self.transaction.erase(span);
+            }
         }
         Ok(())
     }
@@ -375,7 +394,7 @@ fn holds(expected_version_id: Option<i64>, record: Option<&Record>) -> bool {
 }
 
 /// The internal keys that point to a record.
-fn links(key: &[u8], record: &Record) -> impl Iterator<Item = Vec<u8>> {
+pub(super) fn links(key: &[u8], record: &Record) -> impl Iterator<Item = Vec<u8>> {
     let entries = (record.indexes.iter())
         .map(move |index| internal::index_entry(&index.index_name, &index.secondary_key, key));
     entries.chain(record.session.map(|id| session_link(id, key)))

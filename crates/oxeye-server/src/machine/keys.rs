@@ -30,6 +30,11 @@ pub(crate) struct Keyspace {
 }
 
 impl Keyspace {
+    /// The shard that a stored key belongs to, if any.
+    pub(crate) fn shard_of(stored: &[u8]) -> Option<u16> {
+        stored.first_chunk().map(|&id| u16::from_be_bytes(id))
+    }
+
     /// The stored form of `key`.
     pub(crate) fn stored(self, key: &[u8]) -> Vec<u8> {
         let mut stored = self.before(key);

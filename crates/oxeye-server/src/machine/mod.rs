@@ -4,8 +4,10 @@ mod apply;
 mod events;
 mod index;
 mod keys;
+mod placed;
 mod read;
 mod record;
+mod repair;
 mod validate;
 mod view;
 

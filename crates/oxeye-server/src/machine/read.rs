@@ -10,9 +10,11 @@ use prost::Message;
 use prost::encoding::{WireType, encode_key, encode_varint, encoded_len_varint};
 
 use super::keys::successor;
+use super::placed::{self, Placed};
 use super::record::{NO_VERSION, Record};
 use super::{Keyspace, View, index};
-use crate::store::{Direction, Span};
+use crate::budget::Room;
+use crate::store::{Direction, Span, Value};
 
 /// A message is sent once it holds this much of values, or for List of keys.
 const CHUNK_BYTES: usize = 2 << 20;
@@ -26,6 +28,7 @@ const VALUE_FIELD: u32 = 3;
 
 /// A response message, encoded straight from the store.
 pub(crate) struct Chunk {
+    pub(crate) room: Room,
     frame: Vec<u8>,
     counted_bytes: usize,
     /// The number of keys or records in it.
@@ -35,17 +38,28 @@ pub(crate) struct Chunk {
 }
 
 impl Chunk {
-    fn new() -> Self {
-        Self { frame: vec![0; frame::HEADER], counted_bytes: 0, items: 0, is_last: true }
+    pub(crate) fn new(room: Room) -> Self {
+        Self { room, frame: vec![0; frame::HEADER], counted_bytes: 0, items: 0, is_last: true }
     }
 
-    /// The message as a gRPC frame, unless it is empty.
-    pub(crate) fn into_frame(self) -> Option<Bytes> {
-        (self.frame.len() > frame::HEADER).then(|| frame::seal(self.frame))
+    /// The message as a gRPC frame, unless it is empty, and the memory that it holds.
+    pub(crate) fn into_frame(self) -> (Option<Bytes>, Room) {
+        ((self.frame.len() > frame::HEADER).then(|| frame::seal(self.frame)), self.room)
     }
 
     fn is_full(&self) -> bool {
         self.counted_bytes >= CHUNK_BYTES || self.frame.len() >= CHUNK_TOTAL_BYTES
+    }
+
+    /// Starts an item of `length` bytes, if there is room for it.
+    fn begin_item(&mut self, length: usize) -> bool {
+        let fits = self.room.admits(self.frame.len() + 1 + with_prefix(length), self.items > 0);
+        if fits {
+            self.frame.reserve(1 + with_prefix(length));
+            self.begin_field(ITEMS_FIELD, length);
+            self.items += 1;
+        }
+        fits
     }
 
     fn begin_field(&mut self, field: u32, length: usize) {
@@ -53,37 +67,68 @@ impl Chunk {
         encode_varint(length as u64, &mut self.frame);
     }
 
-    fn push_key(&mut self, key: &[u8]) {
-        self.begin_field(ITEMS_FIELD, key.len());
-        self.frame.extend_from_slice(key);
-        self.counted_bytes += with_prefix(key.len());
-        self.items += 1;
+    fn push_key(&mut self, key: &[u8]) -> Pushed {
+        self.begin_item(key.len()).then(|| {
+            self.frame.extend_from_slice(key);
+            with_prefix(key.len())
+        })
     }
 
-    /// Adds `response`, completed from the `stored` record. Returns the length of the value sent.
+    /// Adds `response`, completed from the `stored` record.
     fn push_record(
         &mut self,
         mut response: GetResponse,
-        stored: &[u8],
-        include_value: bool,
-    ) -> io::Result<usize> {
-        let (record, value) = Record::parse(stored)?;
+        stored: Value<'_>,
+        content: Content<'_>,
+    ) -> io::Result<Pushed> {
+        let mut bytes = stored.start()?;
+        let parse =
+            |bytes: &[u8]| Record::parse(bytes).map(|(it, rest)| (it, bytes.len() - rest.len()));
+        let (record, start) = parse(&bytes).or_else(|_| parse(&stored.bytes()?))?;
+        let (line, start) = match content {
+            Content::Nothing => (Vec::new(), stored.len()),
+            Content::Value => (Vec::new(), start),
+            Content::Placed(key) => (placed::first_line(key, &record), start),
+        };
         response.version = Some(record.into_version());
-        let value = if include_value { value } else { &[] };
-        self.push(&response, value);
-        Ok(value.len())
+        let length = line.len() + stored.len() - start;
+        if !self.begin_response(&response, length) {
+            return Ok(None);
+        }
+        self.frame.extend_from_slice(&line);
+        if start < stored.len() {
+            if bytes.len() < stored.len() {
+                bytes = stored.bytes()?;
+            }
+            self.frame.extend_from_slice(&bytes[start..]);
+        }
+        Ok(Some(length))
     }
 
-    fn push(&mut self, response: &GetResponse, value: &[u8]) {
-        let value_field = if value.is_empty() { 0 } else { 1 + with_prefix(value.len()) };
-        self.begin_field(ITEMS_FIELD, response.encoded_len() + value_field);
-        response.encode(&mut self.frame).expect("a vector grows as needed");
-        if !value.is_empty() {
-            self.begin_field(VALUE_FIELD, value.len());
-            self.frame.extend_from_slice(value);
+    /// Adds all of a response but for the `length` bytes of its value, if there is room.
+    fn begin_response(&mut self, response: &GetResponse, length: usize) -> bool {
+        let value_field = if length == 0 { 0 } else { 1 + with_prefix(length) };
+        let fits = self.begin_item(response.encoded_len() + value_field);
+        if fits {
+            response.encode(&mut self.frame).expect("a vector grows as needed");
+            if length > 0 {
+                self.begin_field(VALUE_FIELD, length);
+            }
         }
-        self.items += 1;
+        fits
     }
+}
+
+/// The length of the key or value that was added, or none if there was no room.
+type Pushed = Option<usize>;
+
+/// What a response's value is.
+#[derive(Clone, Copy)]
+enum Content<'a> {
+    Nothing,
+    Value,
+    /// The value after a line with this key and the partition key.
+    Placed(&'a [u8]),
 }
 
 fn with_prefix(length: usize) -> usize {
@@ -108,28 +153,30 @@ impl Gets {
         Ok(Self(gets.into_iter()))
     }
 
-    pub(crate) fn next_chunk(&mut self, view: View<'_>) -> io::Result<Chunk> {
-        let mut chunk = Chunk::new();
+    pub(crate) fn fill(&mut self, view: View<'_>, chunk: &mut Chunk) -> io::Result<()> {
         while !chunk.is_full()
-            && let Some(request) = self.0.next()
+            && let Some(request) = self.0.as_slice().first()
         {
-            let value_length = get(view, &request, &mut chunk)?.unwrap_or_else(|| {
+            let pushed = get(view, request, chunk)?.unwrap_or_else(|| {
                 let status = Status::KeyNotFound.into();
-                chunk.push(&GetResponse { status, ..GetResponse::default() }, &[]);
-                0
+                chunk
+                    .begin_response(&GetResponse { status, ..GetResponse::default() }, 0)
+                    .then_some(0)
             });
+            let Some(value_length) = pushed else { break };
             chunk.counted_bytes += with_prefix(value_length);
+            self.0.next();
         }
         chunk.is_last = self.0.len() == 0;
-        Ok(chunk)
+        Ok(())
     }
 }
 
-/// Adds the record that `request` finds to `chunk`, and returns the length of its value.
-fn get(view: View<'_>, request: &GetRequest, chunk: &mut Chunk) -> io::Result<Option<usize>> {
+/// Adds the record that `request` finds to `chunk`, if it finds one.
+fn get(view: View<'_>, request: &GetRequest, chunk: &mut Chunk) -> io::Result<Option<Pushed>> {
     let (keys, key, comparison) = (view.keys, &request.key, request.comparison_type());
-    let mut push =
-        |response, stored: &[u8]| chunk.push_record(response, stored, request.include_value);
+    let content = if request.include_value { Content::Value } else { Content::Nothing };
+    let mut push = |response, stored: Value<'_>| chunk.push_record(response, stored, content);
     if let Some(name) = &request.secondary_index_name {
         let Some(found) = index::find(view, name, key, comparison)? else { return Ok(None) };
         let stored_key = keys.stored(&found.primary);
@@ -141,7 +188,7 @@ fn get(view: View<'_>, request: &GetRequest, chunk: &mut Chunk) -> io::Result<Op
         Comparison::Equal if key == internal::OXEYE_SERVER => {
             let mut stored = Record::new(NO_VERSION, 0).encode_length_delimited_to_vec();
             stored.extend_from_slice(b"oxeye");
-            return push(GetResponse::default(), &stored).map(Some);
+            return push(GetResponse::default(), stored[..].into()).map(Some);
         }
         Comparison::Equal => {
             return view.store.get(&keys.stored(key), |stored| {
@@ -167,10 +214,18 @@ pub(crate) enum Shape {
     Records,
 }
 
+/// What the stored keys of a range stand for.
+enum Source {
+    Themselves,
+    /// The records that the entries of this index point to.
+    Index(Bytes),
+    Placed(Placed),
+}
+
 /// The part of a List or a RangeScan that is still to be sent.
 pub(crate) struct RangeReader {
     span: Span,
-    index: Option<Bytes>,
+    source: Source,
     shape: Shape,
     end_inclusive: bool,
     has_answered: bool,
@@ -197,42 +252,52 @@ impl RangeReader {
             let span = keys.before(start)..end;
             if request.include_internal_keys { span } else { keys.records_in(span) }
         };
-        let (index, end_inclusive) = (request.secondary_index_name, request.end_inclusive);
-        Self { span, index, shape, end_inclusive, has_answered: false }
+        let (source, span) = match (Placed::of(keys, &request), request.secondary_index_name) {
+            (Some((placed, records)), _) => (Source::Placed(placed), records),
+            (None, name) => (name.map_or(Source::Themselves, Source::Index), span),
+        };
+        Self { span, source, shape, end_inclusive: request.end_inclusive, has_answered: false }
     }
 
-    pub(crate) fn next_chunk(&mut self, view: View<'_>) -> io::Result<Chunk> {
-        let mut chunk = Chunk::new();
+    pub(crate) fn fill(&mut self, view: View<'_>, chunk: &mut Chunk) -> io::Result<()> {
+        chunk.is_last = true;
         for item in view.store.scan(&self.span, Direction::Up) {
             let item = item?;
-            let key = match &self.index {
-                Some(name) => index::parse(view, name, item.key()).map(|found| found.primary),
-                None => Some(view.keys.original(item.key())),
+            let key = match &self.source {
+                Source::Themselves => Some(view.keys.original(item.key())),
+                Source::Index(name) => index::parse(view, name, item.key()).map(|it| it.primary),
+                Source::Placed(placed) => placed.key(view.keys, item.key()),
             };
             let Some(key) = key else { continue };
-            let counted = match (self.shape, &self.index) {
-                (Shape::Keys, _) => {
-                    chunk.push_key(&key);
-                    0
+            let pushed = match (self.shape, &self.source) {
+                (Shape::Keys, _) => chunk.push_key(&key),
+                (Shape::Records, Source::Themselves) => {
+                    chunk.push_record(with_key(key), item.value(), Content::Value)?
                 }
-                (Shape::Records, None) => chunk.push_record(with_key(key), item.value(), true)?,
-                (Shape::Records, Some(_)) => {
+                (Shape::Records, Source::Index(_)) => {
                     let stored_key = view.keys.stored(&key);
-                    let push = |stored: &[u8]| chunk.push_record(with_key(key), stored, true);
-                    view.store.get(&stored_key, push)?.unwrap_or(0)
+                    let push = |stored: Value<'_>| {
+                        chunk.push_record(with_key(key), stored, Content::Value)
+                    };
+                    view.store.get(&stored_key, push)?.unwrap_or(Some(0))
+                }
+                (Shape::Records, Source::Placed(_)) => {
+                    let content = Content::Placed(&view.keys.original(item.key()));
+                    chunk.push_record(with_key(key), item.value(), content)?
                 }
             };
-            chunk.counted_bytes += counted;
-            if chunk.is_full() || (self.shape == Shape::Records && chunk.items == CHUNK_RECORDS) {
-                self.span.start = successor(item.key());
+            chunk.counted_bytes += pushed.unwrap_or(0);
+            let has_most = self.shape == Shape::Records && chunk.items == CHUNK_RECORDS;
+            if pushed.is_none() || chunk.is_full() || has_most {
+                self.span.start = pushed.map_or(item.key().to_vec(), |_| successor(item.key()));
                 chunk.is_last = false;
                 break;
             }
         }
-        if self.end_inclusive && (chunk.items > 0 || !self.has_answered) {
+        if self.end_inclusive && (chunk.items > 0 || chunk.is_last && !self.has_answered) {
             prost::encoding::bool::encode(END_INCLUSIVE_FIELD, &true, &mut chunk.frame);
+            self.has_answered = true;
         }
-        self.has_answered = true;
-        Ok(chunk)
+        Ok(())
     }
 }

@@ -6,6 +6,8 @@ use bytes::Bytes;
 use oxeye_proto::messages::{SecondaryIndex, Version};
 use prost::Message;
 
+use crate::store::Value;
+
 /// The version id of the server's own records, and the condition "does not exist".
 pub(super) const NO_VERSION: i64 = -1;
 
@@ -39,6 +41,12 @@ impl Record {
     /// The record and the value in `stored`.
     pub(crate) fn parse(mut stored: &[u8]) -> io::Result<(Self, &[u8])> {
         Ok((Self::decode_length_delimited(&mut stored)?, stored))
+    }
+
+    /// The record in `stored`, with as little of its value read as can be.
+    pub(crate) fn read(stored: Value<'_>) -> io::Result<Self> {
+        let parse = |bytes: &[u8]| Ok(Self::parse(bytes)?.0);
+        parse(&stored.start()?).or_else(|_: io::Error| parse(&stored.bytes()?))
     }
 
     pub(super) fn into_version(self) -> Version {

@@ -7,6 +7,7 @@ use prost::Message;
 
 use super::Keyspace;
 use super::record::{BatchHeader, Head, Record, Session};
+use crate::budget::Room;
 use crate::store::{Direction, Item, Snapshot, Span};
 
 /// A subscriber takes about this much from the store at a time.
@@ -38,17 +39,22 @@ pub(crate) struct Aged {
 
 impl<'a> View<'a> {
     pub(crate) fn head(self) -> io::Result<Head> {
-        Ok(self.store.get(&self.keys.head(), |head| Ok(Head::decode(head)?))?.unwrap_or_default())
+        Ok(self
+            .store
+            .get(&self.keys.head(), |head| Ok(Head::decode(&*head.bytes()?)?))?
+            .unwrap_or_default())
     }
 
     pub(crate) fn record(self, key: &[u8]) -> io::Result<Option<Record>> {
-        self.store.get(&self.keys.stored(key), |stored| Ok(Record::parse(stored)?.0))
+        self.store.get(&self.keys.stored(key), Record::read)
     }
 
     /// The number that an internal key holds, or -1.
     pub(crate) fn number(self, key: &[u8]) -> io::Result<i64> {
         let number = self.store.get(&self.keys.stored(key), |stored| {
-            String::from_utf8_lossy(Record::parse(stored)?.1).parse().map_err(io::Error::other)
+            String::from_utf8_lossy(Record::parse(&stored.bytes()?)?.1)
+                .parse()
+                .map_err(io::Error::other)
         })?;
         Ok(number.unwrap_or(-1))
     }
@@ -81,7 +87,10 @@ impl<'a> View<'a> {
         for item in self.store.scan(&span, Direction::Up) {
             let item = item?;
             if let Some(id) = internal::session_id(&self.keys.original(item.key())) {
-                sessions.push((id, Session::decode(Record::parse(item.value())?.1)?.timeout_ms));
+                sessions.push((
+                    id,
+                    Session::decode(Record::parse(&item.value().bytes()?)?.1)?.timeout_ms,
+                ));
             }
         }
         Ok(sessions)
@@ -93,8 +102,8 @@ impl<'a> View<'a> {
         if offset < 0 { all } else { self.keys.after(&internal::notification_key(offset))..all.end }
     }
 
-    /// The first of the batches above `offset`.
-    pub(crate) fn batches(self, offset: i64) -> io::Result<Batches> {
+    /// The first of the batches above `offset`, as many as there is `room` for.
+    pub(crate) fn batches(self, offset: i64, room: &mut Room) -> io::Result<Batches> {
         let mut batches = Batches { frames: Vec::new(), through: offset, has_more: false };
         // A shard that a split has rewound holds stale batches above its commit offset.
         if self.number(internal::COMMIT_OFFSET)? <= offset {
@@ -102,7 +111,12 @@ impl<'a> View<'a> {
         }
         for item in self.store.scan(&self.batches_after(offset), Direction::Up) {
             let item = item?;
-            frame::append(&mut batches.frames, Record::parse(item.value())?.1);
+            let length = batches.frames.len() + frame::HEADER + item.value().len();
+            if !room.admits(length, !batches.frames.is_empty()) {
+                batches.has_more = true;
+                break;
+            }
+            frame::append(&mut batches.frames, Record::parse(&item.value().bytes()?)?.1);
             let offset = internal::notification_offset(&self.keys.original(item.key()));
             batches.through = offset.ok_or_else(|| io::Error::other("a batch has no offset"))?;
             batches.has_more = batches.frames.len() >= BATCHES_BYTES;
@@ -117,7 +131,7 @@ impl<'a> View<'a> {
     pub(crate) fn aged_batches(self, cutoff: u64, most: usize) -> io::Result<Aged> {
         let mut aged = Aged::default();
         for (count, item) in self.store.scan(&self.batches_after(-1), Direction::Up).enumerate() {
-            let batch = BatchHeader::decode(Record::parse(item?.value())?.1)?;
+            let batch = BatchHeader::decode(Record::parse(&item?.value().bytes()?)?.1)?;
             if batch.timestamp > cutoff || count == most {
                 aged.next = Some(batch.timestamp);
                 break;

@@ -14,6 +14,7 @@ use tonic::Status;
 
 use super::durable::Input;
 use super::{Node, Shard, closing, not_leader};
+use crate::budget::Charge;
 use crate::machine::{Applied, Command, Effect, expansion};
 use crate::store::Transaction;
 use crate::{limits, lock};
@@ -44,6 +45,8 @@ struct Caller {
     shard: Arc<Shard>,
     now: u64,
     chain: Option<Chain>,
+    /// The memory of its request.
+    charge: Charge,
     reply: oneshot::Sender<Result<Bytes, Status>>,
 }
 
@@ -62,6 +65,11 @@ impl Caller {
     }
 
     fn answer(self, reply: Result<Bytes, Status>) {
+        // A reply is large only where its request was, and then takes over that memory.
+        let reply = reply.map(|frame| match frame.len() > limits::SMALL_MESSAGE_BYTES {
+            true => self.charge.attach(frame).0,
+            false => frame,
+        });
         // A caller that has gone away does not withdraw its write.
         let _ = self.reply.send(reply);
     }
@@ -71,8 +79,11 @@ impl Caller {
 pub(crate) struct Receipt(oneshot::Receiver<Result<Bytes, Status>>);
 
 impl Receipt {
-    pub(crate) async fn reply(self) -> Result<Bytes, Status> {
-        self.0.await.unwrap_or_else(|_| Err(closing()))
+    pub(crate) async fn reply(self, node: &Node) -> Result<Bytes, Status> {
+        self.0.await.unwrap_or_else(|_| match node.stopping.is_cancelled() {
+            true => Err(closing()),
+            false => Err(Status::internal("the server's thread that commits has panicked")),
+        })
     }
 }
 
@@ -83,7 +94,7 @@ impl Node {
         shard: &Arc<Shard>,
         command: Command,
     ) -> Result<Bytes, Status> {
-        self.submit(shard, command, None).await.reply().await
+        self.submit(shard, command, Charge::default(), None).await.reply(self).await
     }
 
     /// Waits for room, and fixes the command's place in the order.
@@ -91,6 +102,7 @@ impl Node {
         &self,
         shard: &Arc<Shard>,
         command: Command,
+        charge: Charge,
         chain: Option<Chain>,
     ) -> Receipt {
         let bytes = OPERATION_BYTES
@@ -107,7 +119,7 @@ impl Node {
         let room = self.write_room.clone().acquire_many_owned(share).await;
         let (reply, receipt) = oneshot::channel();
         let (shard, now) = (shard.clone(), self.settings.clock.now());
-        let caller = Caller { shard, now, chain, reply };
+        let caller = Caller { shard, now, chain, charge, reply };
         let job = Job { command, caller, _room: room.expect("it is never closed") };
         match &self.writer {
             Writer::Caller(turn) => {
@@ -129,7 +141,7 @@ impl Node {
         let mut transaction = Transaction::new((*self.snapshot()).clone());
         let (mut callers, mut results, mut health) = (Vec::new(), Vec::new(), Ok(()));
         for Job { command, caller, _room } in jobs {
-            if let Some(status) = caller.refusal() {
+            if let Some(status) = caller.refusal().or_else(|| self.health.refusal()) {
                 caller.answer(Err(status));
                 continue;
             }
@@ -143,9 +155,10 @@ impl Node {
         }
         if let Err(error) = health.and_then(|()| persist(&transaction)) {
             self.counters.storage_errors.add(1);
+            let status = self.failed("the write failed on disk", &error);
             for caller in callers {
                 caller.break_chain();
-                caller.answer(Err(Status::unknown(format!("the write failed on disk: {error}"))));
+                caller.answer(Err(status.clone()));
             }
             return;
         }

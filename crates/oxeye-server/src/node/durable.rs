@@ -11,13 +11,14 @@ use tokio::runtime::Handle;
 
 use super::commit::Job;
 use super::{Node, Settings, Writer};
-use crate::store::{Disk, DiskOptions, Format, Transaction};
-use crate::{Error, ErrorKind};
+use crate::Error;
+use crate::catalog::Catalog;
+use crate::store::{Disk, DiskOptions, Transaction, Unusable};
 
 /// What the committing thread is sent. Jobs are bounded by the room that they must get first.
 pub(crate) enum Input {
     Job(Job),
-    /// A checkpoint has ended, or the server is stopping.
+    /// A job on the tables has ended, or the server is stopping.
     Wake,
 }
 
@@ -25,8 +26,6 @@ struct Committer {
     node: Arc<Node>,
     disk: Disk,
     inputs: Receiver<Input>,
-    waker: Sender<Input>,
-    is_failing: bool,
 }
 
 impl Node {
@@ -35,22 +34,18 @@ impl Node {
         settings: Settings,
         options: DiskOptions,
     ) -> Result<Arc<Self>, Error> {
-        let format = Format { shards: settings.shards, order: settings.order };
         let (waker, inputs) = mpsc::channel();
-        let node = Arc::new(Self::new(settings, Writer::Thread(waker.clone())));
-        let failed =
-            |options: &DiskOptions, error: io::Error| options.unusable(ErrorKind::Storage, error);
+        let (node, path) =
+            (Self::new(settings, Writer::Thread(waker.clone())), options.path.clone());
+        let (node, failed) =
+            (Arc::new(node), |error: io::Error| Unusable::from(error).about(&path));
         let recovery = tokio::task::spawn_blocking({
-            let (node, options) = (node.clone(), options.clone());
-            move || {
-                let (mut disk, store) = Disk::open(&options, format, node.stopping.clone())?;
-                let persist = |transaction: &Transaction| disk.append(transaction).map(drop);
-                let begun = node.begin_term(store, &node.settings.layout(), |_| false, persist);
-                begun.map_err(|error| failed(&options, error))?;
-                Ok(Committer { node, disk, inputs, waker, is_failing: false })
-            }
+            let node = node.clone();
+            move || node.recover(&options, waker)
         });
-        let committer = recovery.await.map_err(|panic| failed(&options, panic.into()))??;
+        let recovered = recovery.await.map_err(|panic| failed(panic.into()))?;
+        let disk = recovered.map_err(|unusable| unusable.about(&path))?;
+        let committer = Committer { node: node.clone(), disk, inputs };
         let (running, runtime) = (node.tasks.token(), Handle::current());
         let spawned = thread::Builder::new().name("oxeye-commit".into()).spawn(move || {
             // Session deadlines are on the runtime's clock.
@@ -58,14 +53,28 @@ impl Node {
             committer.run();
             drop(running);
         });
-        spawned.map_err(|error| failed(&options, error))?;
+        spawned.map_err(failed)?;
         Ok(node)
+    }
+
+    fn recover(&self, options: &DiskOptions, waker: Sender<Input>) -> Result<Disk, Unusable> {
+        let Settings { order, namespaces, .. } = &self.settings;
+        let wake = move || drop(waker.send(Input::Wake));
+        let (mut disk, store) =
+            Disk::open(options, (*order, namespaces), self.stopping.clone(), wake)?;
+        let mut catalog = Catalog::read(&store)?;
+        let (layout, mut transaction) = (catalog.add(namespaces)?, Transaction::new(store));
+        catalog.write(&mut transaction);
+        self.begin_term(transaction, &layout, |_| false, |begun| disk.append(begun).map(drop))?;
+        Ok(disk)
     }
 }
 
 impl Committer {
     fn run(mut self) {
-        while !self.node.stopping.is_cancelled() {
+        let node = self.node.clone();
+        let _guard = node.health.guard("the thread that commits");
+        while !node.stopping.is_cancelled() {
             self.tend_disk();
             let first = self.inputs.recv_timeout(self.disk.patience());
             let inputs = first.into_iter().chain(self.inputs.try_iter());
@@ -74,37 +83,28 @@ impl Committer {
                 Input::Wake => None,
             });
             let jobs: Vec<_> = jobs.collect();
-            self.node.clone().commit(jobs, |transaction| self.persist(transaction));
+            node.commit(jobs, |transaction| self.persist(transaction));
         }
     }
 
     fn persist(&mut self, transaction: &Transaction) -> io::Result<()> {
-        let logged = self.disk.append(transaction).inspect_err(|error| {
-            if !std::mem::replace(&mut self.is_failing, true) {
-                tracing::error!("writes are failing: {error}");
-            }
-        })?;
+        let logged = self.disk.append(transaction)?;
         if logged > 0 {
             self.node.counters.syncs.add(1);
             self.node.counters.log_bytes.add(logged);
-            if std::mem::take(&mut self.is_failing) {
-                tracing::info!("writes are being stored again");
-            }
         }
         Ok(())
     }
 
     fn tend_disk(&mut self) {
-        let waker = self.waker.clone();
-        let progress = self.disk.tend(&self.node.snapshot(), move || drop(waker.send(Input::Wake)));
-        self.node.publish(Transaction::new(progress.state), []);
-        match progress.checkpointed {
-            Some(true) => {
-                self.node.counters.checkpoints.add(1);
-                self.node.checkpointed.notify_waiters();
-            }
-            Some(false) => self.node.counters.storage_errors.add(1),
-            None => {}
+        let (node, tended) = (&self.node, self.disk.tend(&self.node.snapshot()));
+        node.publish(Transaction::new(tended.state), []);
+        node.health.set(self.disk.trouble());
+        node.counters.checkpoints.add(tended.checkpoints);
+        node.counters.merges.add(tended.merges);
+        node.counters.storage_errors.add(tended.errors);
+        if tended.checkpoints + tended.errors > 0 {
+            node.checkpointed.notify_waiters();
         }
     }
 }

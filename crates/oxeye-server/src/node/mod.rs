@@ -12,7 +12,6 @@ use std::io;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
-use oxeye_proto::hash::HashRange;
 use oxeye_proto::order::KeyOrder;
 use oxeye_proto::refusal::{Reason, Refusal};
 use tokio::sync::{Notify, Semaphore};
@@ -20,21 +19,25 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tonic::Status;
 
-pub(crate) use self::commit::{Chain, Receipt, Writer};
+pub(crate) use self::commit::{Chain, Writer};
 use self::leases::Leases;
 pub(crate) use self::shard::Shard;
 pub(crate) use self::upkeep::{expire_sessions, trim_notifications};
+use crate::budget::Budget;
+use crate::catalog::{Catalog, Layout, Namespace};
 use crate::clock::Clock;
 use crate::features::Features;
+use crate::health::{Health, Trouble};
 use crate::machine::{Command, Editor, Keyspace, View};
 use crate::metrics::Counters;
-use crate::store::{Snapshot, Transaction};
+use crate::store::{Snapshot, Transaction, is_damage};
 use crate::{limits, lock};
 
 /// The options that the node itself needs.
 #[derive(Clone, Debug)]
 pub(crate) struct Settings {
-    pub(crate) shards: u32,
+    pub(crate) namespaces: Vec<Namespace>,
+    pub(crate) request_memory: usize,
     pub(crate) order: KeyOrder,
     pub(crate) notifications: bool,
     pub(crate) retention: Duration,
@@ -43,25 +46,24 @@ pub(crate) struct Settings {
 }
 
 impl Settings {
-    /// The shards of a new namespace.
+    /// The shards of a new store.
     pub(crate) fn layout(&self) -> Layout {
-        (0..self.shards).map(|id| (id as u16, HashRange::of_shard(id, self.shards))).collect()
+        Catalog::default().add(&self.namespaces).expect("the builder has checked them")
     }
 }
-
-/// Each shard's id and hash range.
-pub(crate) type Layout = Vec<(u16, HashRange)>;
 
 pub(crate) struct Node {
     pub(crate) settings: Settings,
     pub(crate) counters: Counters,
+    pub(crate) health: Health,
+    pub(crate) budget: Arc<Budget>,
     /// Cancelled when the server stops.
     pub(crate) stopping: CancellationToken,
     /// Every task of the server.
     pub(crate) tasks: TaskTracker,
     /// Signalled when shards come or go.
     pub(crate) layout_changed: Notify,
-    /// Signalled after each checkpoint.
+    /// Signalled after each checkpoint, and after work on the tables that failed.
     pub(crate) checkpointed: Notify,
     pub(crate) writer: Writer,
     /// Signalled when a lease may end sooner than any did before.
@@ -87,7 +89,9 @@ impl Node {
         let (store, shards, leases) = Default::default();
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         Self {
+            budget: Arc::new(Budget::new(settings.request_memory)),
             settings,
+            health: Health::default(),
             counters: Counters::default(),
             live: Mutex::new(Live { store, shards, leases, term: stopping.child_token() }),
             stopping,
@@ -104,7 +108,7 @@ impl Node {
     /// A node that keeps everything in memory, starting from `store`.
     pub(crate) fn in_memory(settings: Settings, store: Snapshot, layout: &Layout) -> Arc<Self> {
         let node = Self::new(settings, Writer::Caller(Mutex::default()));
-        let begun = node.begin_term(store, layout, |_| false, |_| Ok(()));
+        let begun = node.begin_term(Transaction::new(store), layout, |_| false, |_| Ok(()));
         begun.expect("a store in memory does not fail");
         Arc::new(node)
     }
@@ -143,18 +147,18 @@ impl Node {
         Editor::new(transaction, keys, self.settings.notifications, self.settings.features, now)
     }
 
-    /// Serves the shards of `layout` from `store`, in place of those that `retires` picks. Their
+    /// Serves the shards of `layout` from `transaction`, in place of those that `retires` picks. Their
     /// terms rise, and their sessions get a full timeout. `persist` makes the new terms durable.
     pub(crate) fn begin_term(
         &self,
-        store: Snapshot,
+        mut transaction: Transaction,
         layout: &Layout,
         retires: impl Fn(i64) -> bool,
         persist: impl FnOnce(&Transaction) -> io::Result<()>,
     ) -> io::Result<()> {
-        let (mut transaction, mut sessions) = (Transaction::new(store), Vec::new());
-        for &(id, _) in layout {
-            let (keys, now) = (self.keys(id), self.settings.clock.now());
+        let mut sessions = Vec::new();
+        for placement in layout {
+            let (keys, now) = (self.keys(placement.id), self.settings.clock.now());
             self.editor(&mut transaction, keys, now)?.apply(Command::BeginTerm)?;
             sessions.push(View { store: transaction.state(), keys }.sessions()?);
         }
@@ -168,8 +172,9 @@ impl Node {
         for session in retired {
             live.leases.revoke(session);
         }
-        for (&(id, range), sessions) in layout.iter().zip(sessions) {
-            let shard = Shard::new(self.keys(id), range, live.term.child_token());
+        for (placement, sessions) in layout.iter().zip(sessions) {
+            let id = placement.id;
+            let shard = Shard::new(self.keys(id), placement.clone(), live.term.child_token());
             live.shards.insert(id.into(), Arc::new(shard));
             for (session, timeout_ms) in sessions {
                 live.leases.grant((id.into(), session), timeout_ms, now);
@@ -190,7 +195,16 @@ impl Node {
         let blocks = store.has_table();
         let run = move || read(View { store: &store, keys });
         let result = if blocks { self.readers.run(&self.tasks, run).await } else { run() };
-        result.map_err(|error| Status::unknown(format!("the read failed: {error}")))
+        result.map_err(|error| self.failed("the read failed", &error))
+    }
+
+    /// The status for an error of the store. Damage also ends the server's health.
+    fn failed(&self, what: &str, error: &io::Error) -> Status {
+        if !is_damage(error) {
+            return Status::unknown(format!("{what}: {error}"));
+        }
+        self.health.set(Some(Trouble::Damaged(error.to_string())));
+        Status::data_loss(format!("{what}: {error}"))
     }
 }
 

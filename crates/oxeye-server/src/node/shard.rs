@@ -4,16 +4,16 @@ use std::collections::BTreeMap;
 use std::sync::Mutex;
 
 use bytes::Bytes;
-use oxeye_proto::hash::HashRange;
 use tokio::sync::{Notify, watch};
 use tokio_util::sync::CancellationToken;
 
+use crate::catalog::Placement;
 use crate::lock;
 use crate::machine::Keyspace;
 
 pub(crate) struct Shard {
     pub(crate) keys: Keyspace,
-    pub(crate) range: HashRange,
+    pub(crate) placement: Placement,
     /// Cancelled when the shard is no longer served.
     pub(crate) closed: CancellationToken,
     /// Signalled after each commit.
@@ -30,8 +30,8 @@ pub(crate) struct SequenceWatch<'a> {
 }
 
 impl Shard {
-    pub(super) fn new(keys: Keyspace, range: HashRange, closed: CancellationToken) -> Self {
-        Self { keys, range, closed, committed: Notify::new(), sequences: Mutex::default() }
+    pub(super) fn new(keys: Keyspace, placement: Placement, closed: CancellationToken) -> Self {
+        Self { keys, placement, closed, committed: Notify::new(), sequences: Mutex::default() }
     }
 
     pub(crate) fn id(&self) -> i64 {

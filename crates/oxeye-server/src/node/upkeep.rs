@@ -16,6 +16,7 @@ const TRIM_STEP: usize = 1000;
 
 /// Ends the sessions whose heartbeats have stopped.
 pub(crate) async fn expire_sessions(node: Arc<Node>) {
+    let _guard = node.health.guard("the task that ends sessions");
     loop {
         let due = node.live().leases.expire(Instant::now());
         for (shard, ids) in due {
@@ -37,6 +38,7 @@ pub(crate) async fn expire_sessions(node: Arc<Node>) {
 
 /// Deletes the notification batches that are past the retention time.
 pub(crate) async fn trim_notifications(node: Arc<Node>) {
+    let _guard = node.health.guard("the task that trims notifications");
     let retention = node.settings.retention;
     let least = (retention / 10).clamp(Duration::from_millis(500), Duration::from_secs(300));
     loop {

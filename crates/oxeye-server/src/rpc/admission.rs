@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use http::request::Parts;
+use http::uri::Authority;
 use http::{HeaderMap, header};
 use oxeye_proto::method::{Method, NAMESPACE_HEADER, SHARD_HEADER};
 use subtle::ConstantTimeEq;
@@ -30,10 +31,13 @@ pub(super) fn admit(head: &Parts, method: Method, token: Option<&str>) -> Result
 
 /// The address by which the caller knows this server.
 pub(super) fn authority(head: &Parts) -> Result<&str, Status> {
-    match head.uri.authority() {
-        Some(authority) if authority.port().is_some() => Ok(authority.as_str()),
-        _ => Err(Status::invalid_argument("the call's :authority must be host:port")),
-    }
+    let found = match head.uri.authority() {
+        Some(authority) => authority.port().map(|_| authority.as_str()),
+        // This is what nginx sends.
+        None => (head.headers.get(header::HOST).and_then(|host| host.to_str().ok()))
+            .filter(|host| host.parse::<Authority>().is_ok_and(|host| host.port().is_some())),
+    };
+    found.ok_or_else(|| Status::invalid_argument("the call's :authority must be host:port"))
 }
 
 /// The call's `grpc-timeout`.

@@ -8,8 +8,10 @@ use oxeye_proto::method::Method;
 use tokio_util::sync::CancellationToken;
 use tonic::{Code, Status};
 
-use super::streams::{Replies, Requests, cancelled};
+use super::replies::{Replies, cancelled};
+use super::requests::Requests;
 use super::{Gate, admission, methods, subscriptions};
+use crate::limits;
 use crate::machine::Shape;
 use crate::node::{Node, Shard, closing};
 
@@ -66,6 +68,11 @@ pub(super) async fn serve(
 }
 
 async fn dispatch(call: &Call<'_>, method: Method, requests: &mut Requests) -> Result<(), Status> {
+    use Method::{GetNotifications, GetSequenceUpdates, GetShardAssignments, HealthWatch};
+    // These stay open, and would keep the memory of a large request.
+    if matches!(method, GetShardAssignments | GetNotifications | GetSequenceUpdates | HealthWatch) {
+        requests.limit = limits::SMALL_MESSAGE_BYTES;
+    }
     match method {
         Method::GetShardAssignments => {
             subscriptions::assignments(call, requests.only().await?).await
@@ -76,7 +83,7 @@ async fn dispatch(call: &Call<'_>, method: Method, requests: &mut Requests) -> R
         Method::GetSequenceUpdates => subscriptions::sequence(call, requests.only().await?).await,
         Method::HealthWatch => subscriptions::health(call, requests.only().await?).await,
         Method::HealthCheck => methods::health(call, requests.only().await?).await,
-        Method::Write => methods::write(call, requests.only().await?).await,
+        Method::Write => methods::write(call, requests).await,
         Method::WriteStream => methods::write_stream(call, requests).await,
         Method::Read => methods::read(call, requests.only().await?).await,
         Method::List => methods::range(call, requests.only().await?, Shape::Keys).await,

@@ -1,30 +1,30 @@
 //! Accepting connections, and the calls on them.
 
 use std::io;
-
 use std::sync::Arc;
-use std::time::Duration;
 
 use bytes::Bytes;
 use h2::server::Connection;
-use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tonic::Status;
 
 use super::call;
-use super::streams::{Replies, Requests};
+use super::replies::Replies;
+use super::requests::Requests;
+use super::sockets::Acceptor;
 use crate::limits;
 use crate::node::Node;
 
-const STREAM_WINDOW: u32 = 1 << 20;
-/// Several stalled write streams must leave room for the connection's other calls.
+/// What a call can hold unread, outside the budget.
+const STREAM_WINDOW: u32 = limits::SMALL_MESSAGE_BYTES as u32;
+/// Stalled calls must leave room for the connection's others.
 const CONNECTION_WINDOW: u32 = 64 << 20;
-/// Accepting fails for lack of file descriptors or memory, which takes a while to pass.
-const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+/// What a call can have queued of replies that are outside the budget.
+const SEND_BUFFER: usize = 64 << 10;
 
 /// A connection's byte stream.
 pub(crate) trait Io: AsyncRead + AsyncWrite + Unpin + Send + 'static {}
@@ -36,7 +36,7 @@ pub(crate) struct Gate {
     pub(crate) node: Arc<Node>,
     pub(crate) token: Option<String>,
     #[cfg(feature = "tls")]
-    pub(crate) tls: Option<tokio_rustls::TlsAcceptor>,
+    pub(crate) tls: Option<Arc<crate::tls::Tls>>,
 }
 
 impl Gate {
@@ -52,14 +52,9 @@ impl Gate {
     }
 
     pub(crate) async fn listen(self: Arc<Self>, listener: TcpListener) {
+        let mut acceptor = Acceptor::new(listener);
         loop {
-            match accept(&listener).await {
-                Ok(socket) => drop(self.node.tasks.spawn(self.clone().serve(socket))),
-                Err(error) => {
-                    tracing::warn!("cannot accept a connection: {error}");
-                    sleep(ACCEPT_PAUSE).await;
-                }
-            }
+            self.node.tasks.spawn(self.clone().serve(acceptor.next().await));
         }
     }
 
@@ -92,12 +87,13 @@ impl Gate {
     async fn handshake(&self, io: Box<dyn Io>) -> io::Result<Connection<Box<dyn Io>, Bytes>> {
         #[cfg(feature = "tls")]
         let io: Box<dyn Io> = match &self.tls {
-            Some(tls) => Box::new(tls.accept(io).await?),
+            Some(tls) => Box::new(tls.acceptor().accept(io).await?),
             None => io,
         };
         let handshake = h2::server::Builder::new()
             .initial_window_size(STREAM_WINDOW)
             .initial_connection_window_size(CONNECTION_WINDOW)
+            .max_send_buffer_size(SEND_BUFFER)
             // Above our own limit, so that a call past that is refused and not queued unseen.
             .max_concurrent_streams(2 * limits::CALLS_PER_CONNECTION as u32)
             .max_pending_accept_reset_streams(2 * limits::CALLS_PER_CONNECTION)
@@ -123,43 +119,11 @@ impl Gate {
             };
             let (gate, term) = (self.clone(), term.clone());
             self.node.tasks.spawn(async move {
-                call::serve(&gate, &term, head, Requests::new(body), replies).await;
+                let requests = Requests::new(body, gate.node.budget.clone());
+                call::serve(&gate, &term, head, requests, replies).await;
                 drop(place);
             });
         }
         Ok(())
-    }
-}
-
-async fn accept(listener: &TcpListener) -> io::Result<TcpStream> {
-    let (socket, _) = listener.accept().await?;
-    // These fail only on a socket that is already closed.
-    let _ = socket.set_nodelay(true);
-    let probes = TcpKeepalive::new().with_time(limits::KEEPALIVE).with_interval(limits::KEEPALIVE);
-    let _ = SockRef::from(&socket).set_tcp_keepalive(&probes);
-    Ok(socket)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[tokio::test]
-    async fn r57_accepted_sockets_send_small_replies_without_delay() {
-        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let _client = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
-        assert!(accept(&listener).await.unwrap().nodelay().unwrap());
-    }
-
-    #[cfg(unix)]
-    #[tokio::test]
-    async fn accepted_sockets_probe_a_silent_peer() {
-        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let _client = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
-        let socket = accept(&listener).await.unwrap();
-        let socket = SockRef::from(&socket);
-        assert!(socket.keepalive().unwrap());
-        assert_eq!(socket.tcp_keepalive_time().unwrap(), Duration::from_secs(15));
-        assert_eq!(socket.tcp_keepalive_interval().unwrap(), Duration::from_secs(15));
     }
 }

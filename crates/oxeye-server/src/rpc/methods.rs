@@ -8,16 +8,17 @@ use oxeye_proto::messages::{
 };
 use oxeye_proto::method::Method;
 use oxeye_proto::refusal::{Reason, Refusal};
-use tokio::sync::mpsc;
+use tokio::sync::{Semaphore, mpsc};
 use tokio::time::Instant;
 use tonic::Status;
 
 use super::admission;
 use super::call::{Call, while_open};
-use super::streams::Requests;
+use super::requests::Requests;
+use crate::budget::Room;
 use crate::limits;
 use crate::machine::{Chunk, Command, Gets, Keyspace, RangeReader, Shape, View, validate};
-use crate::node::{Chain, Receipt};
+use crate::node::Chain;
 
 pub(super) fn is_known_service(request: &HealthCheckRequest) -> bool {
     matches!(&*request.service, "" | "oxia-readiness")
@@ -27,19 +28,28 @@ pub(super) async fn health(call: &Call<'_>, request: HealthCheckRequest) -> Resu
     if !is_known_service(&request) {
         return Err(Status::not_found("there is no such service"));
     }
-    call.replies.send(&HealthCheckResponse { status: ServingStatus::Serving.into() }).await
+    call.replies.send(&health_report(call.node.health.is_good())).await
 }
 
-pub(super) async fn write(call: &Call<'_>, request: WriteRequest) -> Result<(), Status> {
+pub(super) fn health_report(is_good: bool) -> HealthCheckResponse {
+    let status = if is_good { ServingStatus::Serving } else { ServingStatus::NotServing };
+    HealthCheckResponse { status: status.into() }
+}
+
+pub(super) async fn write(call: &Call<'_>, requests: &mut Requests) -> Result<(), Status> {
+    let request: WriteRequest = requests.only().await?;
     let shard = call.shard(request.shard)?;
     validate(&request)?;
-    call.replies.send_frames(call.node.execute(&shard, Command::Write(request)).await?).await
+    let charge = std::mem::take(&mut requests.charge);
+    let receipt = call.node.submit(&shard, Command::Write(request), charge, None).await;
+    call.replies.send_frames(receipt.reply(call.node).await?).await
 }
 
 /// Reads ahead while earlier writes wait for their sync, so that they can share the next.
 pub(super) async fn write_stream(call: &Call<'_>, requests: &mut Requests) -> Result<(), Status> {
     let shard = call.node.shard(admission::stream_shard(&call.head.headers)?)?;
-    let (unanswered, mut receipts) = mpsc::channel::<Receipt>(limits::UNANSWERED_WRITES);
+    let unanswered_bytes = Semaphore::new(limits::UNANSWERED_BYTES);
+    let (unanswered, mut receipts) = mpsc::channel(limits::UNANSWERED_WRITES);
     let reading = async {
         let (unanswered, chain) = (unanswered, Chain::default());
         let mut has_warned = false;
@@ -53,13 +63,16 @@ pub(super) async fn write_stream(call: &Call<'_>, requests: &mut Requests) -> Re
                 tracing::warn!(shard = shard.id(), "refused an operation: {}", status.message());
                 has_warned = true;
             }
-            slot.send(call.node.submit(&shard, Command::Write(request), Some(chain.clone())).await);
+            let (command, charge) = (Command::Write(request), std::mem::take(&mut requests.charge));
+            let receipt = call.node.submit(&shard, command, charge, Some(chain.clone())).await;
+            let weight = requests.weight.min(limits::UNANSWERED_BYTES) as u32;
+            slot.send((receipt, unanswered_bytes.acquire_many(weight).await));
         }
         Ok(())
     };
     let answering = async {
-        while let Some(receipt) = receipts.recv().await {
-            call.replies.send_frames(receipt.reply().await?).await?;
+        while let Some((receipt, _weight)) = receipts.recv().await {
+            call.replies.send_frames(receipt.reply(call.node).await?).await?;
         }
         Ok::<_, Status>(())
     };
@@ -70,7 +83,7 @@ pub(super) async fn write_stream(call: &Call<'_>, requests: &mut Requests) -> Re
 
 pub(super) async fn read(call: &Call<'_>, request: ReadRequest) -> Result<(), Status> {
     let keys = call.shard(request.shard)?.keys;
-    send_chunks(call, keys, Gets::new(request.gets)?, Gets::next_chunk).await
+    send_chunks(call, keys, Gets::new(request.gets)?, Gets::fill).await
 }
 
 pub(super) async fn range(
@@ -80,7 +93,7 @@ pub(super) async fn range(
 ) -> Result<(), Status> {
     request.end_inclusive &= call.node.settings.features.newer_fields;
     let keys = call.shard(request.shard)?.keys;
-    send_chunks(call, keys, RangeReader::new(keys, request, shape), RangeReader::next_chunk).await
+    send_chunks(call, keys, RangeReader::new(keys, request, shape), RangeReader::fill).await
 }
 
 /// Sends what `reader` finds in one snapshot, at the pace at which the caller takes it.
@@ -88,25 +101,32 @@ async fn send_chunks<R: Send + 'static>(
     call: &Call<'_>,
     keys: Keyspace,
     mut reader: R,
-    next_chunk: fn(&mut R, View<'_>) -> io::Result<Chunk>,
+    fill: fn(&mut R, View<'_>, &mut Chunk) -> io::Result<()>,
 ) -> Result<(), Status> {
-    let store = call.node.snapshot();
+    let (store, budget) = (call.node.snapshot(), &call.node.budget);
+    let mut chunk = Chunk::new(Room::new(budget.clone()));
     loop {
-        let step = move |view: View<'_>| Ok((next_chunk(&mut reader, view)?, reader));
-        let chunk;
+        let step =
+            move |view: View<'_>| fill(&mut reader, view, &mut chunk).map(|()| (chunk, reader));
         (chunk, reader) = call.node.read(store.clone(), keys, step).await?;
+        if chunk.room.is_short() {
+            chunk.room.wait().await?;
+            continue;
+        }
         call.node.counters.items_read.add(chunk.items);
         let is_last = chunk.is_last;
-        let Some(frame) = chunk.into_frame() else { return Ok(()) };
+        let (Some(frame), room) = chunk.into_frame() else { return Ok(()) };
+        let sent = call.replies.send_charged(frame, room.into_charge(), budget);
         if is_last {
             drop(store);
-            return call.replies.send_frames(frame).await;
+            return sent.await;
         }
         tokio::select! {
             biased;
-            sent = call.replies.send_frames(frame) => sent?,
+            sent = sent => sent?,
             status = outdated(call) => return Err(status),
         }
+        chunk = Chunk::new(Room::new(budget.clone()));
     }
 }
 

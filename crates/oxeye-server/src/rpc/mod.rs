@@ -7,7 +7,10 @@ mod admission;
 mod call;
 mod connection;
 mod methods;
-mod streams;
+mod replies;
+mod requests;
+mod sockets;
 mod subscriptions;
 
 pub(crate) use connection::Gate;
+pub use sockets::listen;

@@ -16,36 +16,45 @@ use tonic::Status;
 
 use super::admission;
 use super::call::{Call, while_open};
-use super::methods::is_known_service;
+use super::methods::{health_report, is_known_service};
+use crate::budget::Room;
+use crate::catalog::DEFAULT_NAMESPACE;
+use crate::machine::View;
 use crate::node::Node;
 
-const NAMESPACE: &str = "default";
+/// So many namespaces are named to a caller who asks for another.
+const NAMED_NAMESPACES: usize = 10;
 
 pub(super) async fn assignments(
     call: &Call<'_>,
     request: ShardAssignmentsRequest,
 ) -> Result<(), Status> {
-    if !matches!(&*request.namespace, "" | NAMESPACE) {
-        let message = format!("this server has only the namespace {NAMESPACE}");
+    let name = if request.namespace.is_empty() { DEFAULT_NAMESPACE } else { &request.namespace };
+    let served = || call.node.settings.namespaces.iter().map(|namespace| &*namespace.name);
+    if !served().any(|served| served == name) {
+        let some: Vec<_> = served().take(NAMED_NAMESPACES).collect();
+        let more = if served().len() > some.len() { " and others" } else { "" };
+        let message = format!("this server's namespaces are {}{more}", some.join(", "));
         return Err(Refusal::from(Reason::NamespaceNotFound).into_status(message));
     }
     let leader = admission::authority(call.head)?;
     while !call.term.is_cancelled() {
         let changed = call.node.layout_changed.notified();
-        call.replies.send(&current_assignments(call.node, leader)).await?;
+        call.replies.send(&current_assignments(call.node, name, leader)).await?;
         changed.await;
     }
     Ok(())
 }
 
-fn current_assignments(node: &Node, leader: &str) -> ShardAssignments {
+fn current_assignments(node: &Node, name: &str, leader: &str) -> ShardAssignments {
     let live = node.live();
-    let assignments = live.shards.values().map(|shard| ShardAssignment {
+    let shards = live.shards.values().filter(|shard| *shard.placement.namespace == *name);
+    let assignments = shards.map(|shard| ShardAssignment {
         shard: shard.id(),
         leader: leader.to_owned(),
         int32_hash_range: Some(Int32HashRange {
-            min_hash_inclusive: shard.range.min,
-            max_hash_inclusive: shard.range.max,
+            min_hash_inclusive: shard.placement.range.min,
+            max_hash_inclusive: shard.placement.range.max,
         }),
     });
     let key_sorting = match node.settings.order {
@@ -58,7 +67,7 @@ fn current_assignments(node: &Node, leader: &str) -> ShardAssignments {
         shard_key_router: ShardKeyRouter::Xxhash3.into(),
         key_sorting: key_sorting.into(),
     };
-    ShardAssignments { namespaces: [(NAMESPACE.into(), namespace)].into(), ..Default::default() }
+    ShardAssignments { namespaces: [(name.into(), namespace)].into(), ..Default::default() }
 }
 
 /// Each subscriber reads from the store at its own pace, so a slow one holds up nobody.
@@ -83,13 +92,23 @@ pub(super) async fn notifications(
                 NotificationBatch { shard: shard.id(), offset, ..Default::default() };
             call.replies.send(&confirmation).await?;
         }
+        let mut room = Room::new(node.budget.clone());
         loop {
             let committed = shard.committed.notified();
-            let batches =
-                node.read(node.snapshot(), shard.keys, move |view| view.batches(offset)).await?;
+            let step = move |view: View<'_>| Ok((view.batches(offset, &mut room)?, room));
+            let batches;
+            (batches, room) = node.read(node.snapshot(), shard.keys, step).await?;
+            if room.is_short() {
+                room.wait().await?;
+                continue;
+            }
+            let charge = std::mem::replace(&mut room, Room::new(node.budget.clone())).into_charge();
             offset = batches.through;
-            if !batches.frames.is_empty() {
-                call.replies.send_frames(batches.frames.into()).await?;
+            match batches.frames.is_empty() {
+                true => drop(charge),
+                false => {
+                    call.replies.send_charged(batches.frames.into(), charge, &node.budget).await?
+                }
             }
             if !batches.has_more {
                 committed.await;
@@ -125,12 +144,18 @@ pub(super) async fn sequence(
 }
 
 pub(super) async fn health(call: &Call<'_>, request: HealthCheckRequest) -> Result<(), Status> {
-    let report = |status: ServingStatus| HealthCheckResponse { status: status.into() };
     if !is_known_service(&request) {
-        call.replies.send(&report(ServingStatus::ServiceUnknown)).await?;
+        let status = ServingStatus::ServiceUnknown.into();
+        call.replies.send(&HealthCheckResponse { status }).await?;
         return pending().await;
     }
-    call.replies.send(&report(ServingStatus::Serving)).await?;
-    call.term.cancelled().await;
-    call.replies.send(&report(ServingStatus::NotServing)).await
+    let mut is_good = call.node.health.is_good();
+    loop {
+        call.replies.send(&health_report(is_good)).await?;
+        match call.term.run_until_cancelled(call.node.health.until(!is_good)).await {
+            Some(_) => is_good = !is_good,
+            None if is_good => return call.replies.send(&health_report(false)).await,
+            None => return Ok(()),
+        }
+    }
 }

@@ -1,34 +1,61 @@
 //! Claiming a data directory, and refusing one that is not ours to use.
 
-use std::fs::{self, File, OpenOptions, TryLockError};
+use std::fs::{self, OpenOptions, TryLockError};
 use std::hash::{BuildHasher, RandomState};
-use std::io::{self, Read, Write};
-use std::path::{Path, PathBuf};
+use std::io;
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use oxeye_proto::order::KeyOrder;
 
-use super::file::{DataFile, Interceptor, damaged};
-use crate::ErrorKind;
+use super::damage::damaged;
+use super::file::{DataFile, Files, Interceptor, sync_directory};
+use super::log::LOGS;
+use super::progress::{PROGRESS, Progress};
+use crate::{Error, ErrorKind};
 
 /// The version of everything in the directory: these files, the stored keys and their values.
-const VERSION: u32 = 1;
-const FORMAT: &str = "oxeye-format";
-pub(super) const LOGS: [&str; 2] = ["log-0", "log-1"];
-pub(super) const TABLE: &str = "table.redb";
-pub(super) const NEW_TABLE: &str = "table.redb.new";
+const VERSION: u64 = 2;
+pub(super) const FORMAT: &str = "oxeye-format";
+/// What the format file of a copy says at first.
+const UNFINISHED: &str = "unfinished\n";
+/// What file systems and file browsers leave in a directory that is empty to its user.
+const LITTER: [&str; 3] = ["lost+found", ".DS_Store", ".gitkeep"];
 /// A server that was just dropped or killed needs a moment to let go.
 const LOCK_PATIENCE: Duration = Duration::from_secs(1);
 
-/// The options that a directory keeps for life.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Format {
-    pub(crate) shards: u32,
-    pub(crate) order: KeyOrder,
+/// What a directory keeps for life.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Identity {
+    /// A random number in every checksum, so that neither a user's value nor a file of another
+    /// directory can pass for a part of this one.
+    pub(super) salt: u64,
+    pub(super) order: KeyOrder,
+}
+
+impl Identity {
+    pub(super) fn new(order: KeyOrder) -> Self {
+        Self { salt: RandomState::new().hash_one(std::time::SystemTime::now()), order }
+    }
+}
+
+/// What the format file says.
+#[derive(Clone, Copy)]
+pub(super) enum Format {
+    Current(Identity),
+    First { identity: Identity, shards: u32 },
 }
 
 /// Why a directory cannot be used.
+#[derive(Debug)]
 pub(crate) struct Unusable(pub(crate) ErrorKind, pub(crate) String);
+
+impl Unusable {
+    pub(crate) fn about(self, directory: &Path) -> Error {
+        let Self(kind, reason) = self;
+        Error::new(kind, format!("cannot use the data directory {}: {reason}", directory.display()))
+    }
+}
 
 impl From<io::Error> for Unusable {
     fn from(error: io::Error) -> Self {
@@ -36,64 +63,114 @@ impl From<io::Error> for Unusable {
     }
 }
 
-fn incompatible<T>(reason: String) -> Result<T, Unusable> {
-    Err(Unusable(ErrorKind::IncompatibleDirectory, reason))
+pub(super) fn incompatible<T>(reason: impl Into<String>) -> Result<T, Unusable> {
+    Err(Unusable(ErrorKind::IncompatibleDirectory, reason.into()))
 }
 
 /// A data directory that is locked until this is dropped.
 pub(super) struct Directory {
-    pub(super) path: PathBuf,
-    /// A random number that marks the log's records, so that no user's value can pass for one.
-    pub(super) salt: u64,
-    interceptor: Option<Interceptor>,
-    _lock: File,
+    pub(super) files: Files,
+    pub(super) identity: Identity,
+    format: DataFile,
 }
 
 impl Directory {
+    /// Creates the directory if need be. Without a format it has no data yet, and a new identity.
     pub(super) fn claim(
         path: &Path,
-        format: Format,
+        order: KeyOrder,
         interceptor: Option<Interceptor>,
-    ) -> Result<Self, Unusable> {
-        let path = std::path::absolute(path)?;
-        let missing = path.ancestors().take_while(|ancestor| !ancestor.exists()).count();
-        fs::create_dir_all(&path)?;
-        if !path.join(FORMAT).exists()
-            && let Some(name) = first_occupant(&path, &[FORMAT])?
-        {
-            return incompatible(format!("it holds {name:?}, and is not oxeye's"));
+    ) -> Result<(Self, Option<Format>), Unusable> {
+        let files = Files { path: std::path::absolute(path)?, interceptor };
+        let missing = files.path.ancestors().take_while(|ancestor| !ancestor.exists()).count();
+        fs::create_dir_all(&files.path)?;
+        files.path.ancestors().skip(1).take(missing).try_for_each(sync_directory)?;
+        let names = files.names()?;
+        if !names.iter().any(|name| name == FORMAT) {
+            if names.iter().any(|name| name == LOGS[0]) {
+                return Err(damaged(format_args!("{FORMAT} is missing")).into());
+            }
+            if let Some(name) = names.iter().find(|name| !LITTER.contains(&name.as_str())) {
+                return incompatible(format!("it holds {name:?}, and is not oxeye's"));
+            }
         }
-        let mut options = OpenOptions::new();
-        let mut file = options.read(true).write(true).create(true).open(path.join(FORMAT))?;
+        let file = files.open(FORMAT, OpenOptions::new().read(true).write(true).create(true))?;
         lock(&file)?;
-        let mut text = String::new();
-        file.read_to_string(&mut text)?;
-        if text.is_empty() {
-            text = initialise(&path, missing, format, &mut file)?;
+        let format =
+            if file.len()? == 0 && !has_data(&files)? { None } else { Some(parse(&file)?) };
+        let identity = match format {
+            Some(Format::Current(identity) | Format::First { identity, .. }) => identity,
+            None => Identity::new(order),
+        };
+        if identity.order != order {
+            let [stored, wanted] = [identity.order, order].map(order_name);
+            return incompatible(format!("its key order is {stored:?}, not {wanted:?}"));
         }
-        Ok(Self { salt: check(&text, format)?, path, interceptor, _lock: file })
+        Ok((Self { files, identity, format: file }, format))
     }
 
-    pub(super) fn open(&self, name: &'static str) -> io::Result<DataFile> {
-        DataFile::open(&self.path, name, self.interceptor.clone())
+    /// Claims a directory that must have no data yet.
+    pub(super) fn claim_new(path: &Path, order: KeyOrder) -> Result<Self, Unusable> {
+        ensure_new(path)?;
+        match Self::claim(path, order, None)? {
+            (directory, None) => Ok(directory),
+            _ => incompatible("it is not empty"),
+        }
+    }
+
+    /// Keeps a server from taking this for a new directory, until it is sealed.
+    pub(super) fn mark_unfinished(&self) -> io::Result<()> {
+        self.format.write(0, UNFINISHED.as_bytes())?;
+        self.format.sync()
+    }
+
+    /// Makes an empty log that follows on the transaction `last`, and then seals the directory.
+    pub(super) fn initialise(&self, last: u64) -> io::Result<()> {
+        LOGS.iter().try_for_each(|name| self.files.create(name).map(drop))?;
+        self.seal(last)
+    }
+
+    /// Makes this a directory of the current format, with the transactions up to `last`. That
+    /// takes one write within one sector, so a crash leaves the old format file or the new.
+    pub(super) fn seal(&self, last: u64) -> io::Result<()> {
+        Progress::create(&self.files, self.identity, last)?;
+        self.files.sync()?;
+        let (order, salt) = (order_name(self.identity.order), self.identity.salt);
+        let text = format!("version {VERSION}\nkey-order {order}\nsalt {salt}\n");
+        let length = self.format.len()? as usize;
+        self.format.write(0, format!("{text:\n<length$}").as_bytes())?;
+        self.format.sync()
     }
 }
 
-/// An entry other than those `expected`, and than what file systems and file browsers leave.
-fn first_occupant(path: &Path, expected: &[&str]) -> io::Result<Option<String>> {
-    for entry in fs::read_dir(path)? {
-        let name = entry?.file_name().to_string_lossy().into_owned();
-        if ![expected, &["lost+found", ".DS_Store", ".gitkeep"]].concat().contains(&&*name) {
-            return Ok(Some(name));
-        }
+pub(super) fn ensure_new(path: &Path) -> Result<(), Unusable> {
+    let files = Files { path: path.into(), interceptor: None };
+    if path.exists() && files.names()?.iter().any(|name| !LITTER.contains(&name.as_str())) {
+        return incompatible("it is not empty");
     }
-    Ok(None)
+    Ok(())
 }
 
-fn lock(file: &File) -> Result<(), Unusable> {
+/// The files of a directory that is only to be read.
+pub(super) fn visit(path: &Path) -> Result<Files, Unusable> {
+    let files = Files { path: path.into(), interceptor: None };
+    if !files.names()?.iter().any(|name| [FORMAT, PROGRESS, LOGS[0]].contains(&name.as_str())) {
+        return incompatible("it is not a data directory of oxeye's");
+    }
+    Ok(files)
+}
+
+fn has_data(files: &Files) -> io::Result<bool> {
+    let is_written = |name: &str| fs::metadata(files.path.join(name)).is_ok_and(|it| it.len() > 0);
+    Ok(files.names()?.iter().any(|name| name.starts_with("table"))
+        || LOGS.into_iter().any(is_written)
+        || Progress::read(files).is_ok_and(|(number, _)| number > 0))
+}
+
+pub(super) fn lock(format: &DataFile) -> Result<(), Unusable> {
     let start = Instant::now();
     loop {
-        match file.try_lock() {
+        match format.file.try_lock() {
             Ok(()) => return Ok(()),
             Err(TryLockError::Error(error)) => return Err(error.into()),
             Err(TryLockError::WouldBlock) if start.elapsed() >= LOCK_PATIENCE => {
@@ -107,31 +184,15 @@ fn lock(file: &File) -> Result<(), Unusable> {
     }
 }
 
-/// Creates the logs and then fills in the format file, so that a crash leaves it empty or whole.
-fn initialise(
-    path: &Path,
-    new_ancestors: usize,
-    format: Format,
-    file: &mut File,
-) -> io::Result<String> {
-    let has_data = |name: &&str| fs::metadata(path.join(name)).is_ok_and(|file| file.len() > 0);
-    if [LOGS[0], LOGS[1], TABLE].iter().any(has_data) {
-        return Err(damaged(format_args!("{FORMAT} is empty")));
+pub(super) fn parse(format: &DataFile) -> Result<Format, Unusable> {
+    let bytes = format.read(0, format.len()?.min(4096) as usize)?;
+    let text = String::from_utf8_lossy(&bytes);
+    if text.is_empty() {
+        return Err(damaged(format_args!("{FORMAT} is empty")).into());
     }
-    for name in LOGS {
-        File::create(path.join(name))?;
+    if text == UNFINISHED {
+        return incompatible("it is a copy that was not finished");
     }
-    path.ancestors().take(1 + new_ancestors).try_for_each(sync_directory)?;
-    let (shards, order) = (format.shards, order_name(format.order));
-    let salt = RandomState::new().hash_one(path);
-    let text = format!("version {VERSION}\nshards {shards}\nkey-order {order}\nsalt {salt}\n");
-    file.write_all(text.as_bytes())?;
-    file.sync_data()?;
-    Ok(text)
-}
-
-/// Compares the format file with what this server expects, and returns the salt.
-fn check(text: &str, format: Format) -> Result<u64, Unusable> {
     let unreadable = |name: &str| damaged(format_args!("{FORMAT} has no valid {name}"));
     let field = |name: &str| {
         let value = text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' '));
@@ -139,20 +200,22 @@ fn check(text: &str, format: Format) -> Result<u64, Unusable> {
     };
     let number = |name: &str| field(name)?.parse::<u64>().map_err(|_| unreadable(name));
     let version = number("version")?;
-    if version != u64::from(VERSION) {
-        return incompatible(format!("it has format {version}, and this server reads {VERSION}"));
-    }
-    let (shards, order) = (number("shards")?, field("key-order")?);
-    if shards != u64::from(format.shards) {
-        return incompatible(format!("its shard count is {shards}, not {}", format.shards));
-    }
-    if order != order_name(format.order) {
+    if !(1..=VERSION).contains(&version) {
         return incompatible(format!(
-            "its key order is {order:?}, not {:?}",
-            order_name(format.order)
+            "{FORMAT} names format {version}, and this server reads 1 to {VERSION}"
         ));
     }
-    Ok(number("salt")?)
+    let (name, orders) = (field("key-order")?, [KeyOrder::Hierarchical, KeyOrder::Natural]);
+    let order = orders.into_iter().find(|&order| order_name(order) == name);
+    let identity =
+        Identity { salt: number("salt")?, order: order.ok_or_else(|| unreadable("key-order"))? };
+    Ok(match version {
+        VERSION => Format::Current(identity),
+        _ => {
+            let shards = number("shards")?.try_into().map_err(|_| unreadable("shards"))?;
+            Format::First { identity, shards }
+        }
+    })
 }
 
 fn order_name(order: KeyOrder) -> &'static str {
@@ -160,9 +223,4 @@ fn order_name(order: KeyOrder) -> &'static str {
         KeyOrder::Hierarchical => "hierarchical",
         KeyOrder::Natural => "natural",
     }
-}
-
-/// Makes the names in a directory durable. Only Unix has a call for that.
-pub(super) fn sync_directory(path: &Path) -> io::Result<()> {
-    if cfg!(unix) { File::open(path)?.sync_all() } else { Ok(()) }
 }

@@ -1,4 +1,7 @@
-//! A key with its value or its deletion, in one shared allocation.
+//! One change of the store, as memory, the log and the tables hold it.
+//!
+//! It is a little-endian `u32` with the kind in its top two bits and the key's length below, the
+//! key, then the value. In a file it follows its own length as a `u32`.
 
 use std::cmp::Ordering;
 use std::sync::Arc;
@@ -6,12 +9,62 @@ use std::sync::Arc;
 use equivalent::{Comparable, Equivalent};
 
 const HEADER: usize = 4;
-const DELETED: u32 = 1 << 31;
+const KIND_SHIFT: u32 = 30;
 /// The reference counts, the allocator's header, and a place in a partly filled node of the map.
 const OVERHEAD: usize = 80;
 
-/// A little-endian `u32` with the key's length and the deletion flag, the key, then the value.
-/// The log holds the same bytes. Entries compare by key alone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Kind {
+    Put = 0,
+    /// Deletes the keys from this one up to the value. Only the log holds these.
+    Erasure = 1,
+    Deletion = 2,
+    /// A put whose value says where in the table the real one is.
+    Apart = 3,
+}
+
+/// An entry, read in place.
+#[derive(Clone, Copy)]
+pub(super) struct Parts<'a> {
+    pub(super) kind: Kind,
+    pub(super) key: &'a [u8],
+    pub(super) value: &'a [u8],
+}
+
+impl<'a> Parts<'a> {
+    /// Reads the next entry of a file's contents.
+    #[inline]
+    pub(super) fn take_from(stored: &mut &'a [u8]) -> Option<Self> {
+        let (length, rest) = stored.split_first_chunk()?;
+        let (bytes, rest) = rest.split_at_checked(u32::from_le_bytes(*length) as usize)?;
+        *stored = rest;
+        Self::of(bytes)
+    }
+
+    #[inline]
+    fn of(bytes: &'a [u8]) -> Option<Self> {
+        let (header, rest) = bytes.split_first_chunk()?;
+        let header = u32::from_le_bytes(*header);
+        let (key, value) = rest.split_at_checked((header & ((1 << KIND_SHIFT) - 1)) as usize)?;
+        let kinds = [Kind::Put, Kind::Erasure, Kind::Deletion, Kind::Apart];
+        Some(Self { kind: kinds[(header >> KIND_SHIFT) as usize], key, value })
+    }
+
+    /// Appends what [`Self::take_from`] reads.
+    pub(super) fn store_in(self, stored: &mut Vec<u8>) {
+        let length = HEADER + self.key.len() + self.value.len();
+        stored.extend_from_slice(&(length as u32).to_le_bytes());
+        stored.extend_from_slice(&header(self.kind, self.key));
+        stored.extend_from_slice(self.key);
+        stored.extend_from_slice(self.value);
+    }
+}
+
+fn header(kind: Kind, key: &[u8]) -> [u8; HEADER] {
+    ((kind as u32) << KIND_SHIFT | key.len() as u32).to_le_bytes()
+}
+
+/// An entry in one shared allocation. Entries compare by key alone.
 #[derive(Clone, Debug)]
 pub(super) struct Entry {
     lead: Lead,
@@ -58,37 +111,28 @@ impl Equivalent<Entry> for Probe<'_> {
 }
 
 impl Entry {
-    /// An entry whose value is what `value` appends. `scratch` saves an allocation.
-    pub(super) fn put(scratch: &mut Vec<u8>, key: &[u8], value: impl FnOnce(&mut Vec<u8>)) -> Self {
-        scratch.clear();
-        scratch.extend_from_slice(&(key.len() as u32).to_le_bytes());
-        scratch.extend_from_slice(key);
-        value(scratch);
-        Self { lead: Lead::of(key), bytes: scratch[..].into() }
+    /// The value is `start` and then `rest`.
+    pub(super) fn new(kind: Kind, key: &[u8], [start, rest]: [&[u8]; 2]) -> Self {
+        let parts = [&header(kind, key)[..], key, start, rest];
+        let length = parts.iter().map(|part| part.len()).sum();
+        let mut bytes: Arc<[u8]> = std::iter::repeat_n(0, length).collect();
+        let mut unfilled = Arc::get_mut(&mut bytes).expect("it is new");
+        for part in parts {
+            let place;
+            (place, unfilled) = unfilled.split_at_mut(part.len());
+            place.copy_from_slice(part);
+        }
+        Self { lead: Lead::of(key), bytes }
     }
 
-    pub(super) fn deletion(key: &[u8]) -> Self {
-        let header = (key.len() as u32 | DELETED).to_le_bytes();
-        Self { lead: Lead::of(key), bytes: header.iter().chain(key).copied().collect() }
-    }
-
-    /// Reads what [`Self::log_to`] wrote.
+    /// Reads the next entry of a log's record.
     pub(super) fn take_from(log: &mut &[u8]) -> Option<Self> {
-        let (length, rest) = log.split_first_chunk()?;
-        let (bytes, rest) = rest.split_at_checked(u32::from_le_bytes(*length) as usize)?;
-        *log = rest;
-        let (header, rest) = bytes.split_first_chunk()?;
-        let key = rest.get(..(u32::from_le_bytes(*header) & !DELETED) as usize)?;
-        Some(Self { lead: Lead::of(key), bytes: bytes.into() })
+        Parts::take_from(log).map(|it| Self::new(it.kind, it.key, [it.value, &[]]))
     }
 
-    pub(super) fn log_to(&self, log: &mut Vec<u8>) {
-        log.extend_from_slice(&(self.bytes.len() as u32).to_le_bytes());
-        log.extend_from_slice(&self.bytes);
-    }
-
-    pub(super) fn logged_len(&self) -> usize {
-        size_of::<u32>() + self.bytes.len()
+    /// What a file holds after the length.
+    pub(super) fn bytes(&self) -> &[u8] {
+        &self.bytes
     }
 
     /// About how much memory the entry takes in a map.
@@ -96,25 +140,20 @@ impl Entry {
         OVERHEAD + self.bytes.len()
     }
 
+    #[inline]
+    pub(super) fn parts(&self) -> Parts<'_> {
+        Parts::of(&self.bytes).expect("it was made of parts")
+    }
+
+    #[inline]
     pub(super) fn key(&self) -> &[u8] {
-        &self.bytes[HEADER..self.value_start()]
+        self.parts().key
     }
 
-    /// Empty for a deletion.
-    pub(super) fn value(&self) -> &[u8] {
-        &self.bytes[self.value_start()..]
-    }
-
-    pub(super) fn is_deletion(&self) -> bool {
-        self.header() & DELETED != 0
-    }
-
-    fn header(&self) -> u32 {
-        u32::from_le_bytes(*self.bytes.first_chunk().expect("every entry has a header"))
-    }
-
-    fn value_start(&self) -> usize {
-        HEADER + (self.header() & !DELETED) as usize
+    /// The value, unless this is a deletion.
+    pub(super) fn value(&self) -> Option<&[u8]> {
+        let Parts { kind, value, .. } = self.parts();
+        (kind != Kind::Deletion).then_some(value)
     }
 }
 

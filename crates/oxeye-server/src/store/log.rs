@@ -1,142 +1,234 @@
-//! The log of transactions that are not yet in the table.
+//! The log of transactions that are not yet in a table.
 //!
-//! The log is cut into generations, numbered from 1, and a checkpoint covers a whole one. Two
-//! files take turns at holding them. They are overwritten in place, since a sync is much cheaper
-//! when the file's length and blocks stay as they are.
+//! Transactions are numbered from 1. Two files take turns at holding them, and a checkpoint covers
+//! all of one file. They are overwritten in place, since a sync is much cheaper when the file's
+//! length and blocks stay as they are.
 //!
-//! A record is one transaction: three little-endian `u64`s (the salt plus the generation, a
-//! checksum of the rest, the payload's length), the payload, and zeros up to a multiple of eight
-//! bytes. The payload is a series of entries, each after its length as a `u32`.
+//! A record is one transaction: three little-endian `u64`s (the salt plus its number, a checksum
+//! of the rest, the payload's length), the payload, and zeros up to a multiple of eight bytes. The
+//! payload is a series of entries.
 
 use std::io;
+use std::ops::RangeInclusive;
 
-use redb::StorageBackend;
-use xxhash_rust::xxh3::xxh3_64_with_seed;
+use xxhash_rust::xxh3::{Xxh3, xxh3_64_with_seed};
 
-use super::directory::{Directory, LOGS};
+use super::damage::damaged;
 use super::entry::Entry;
-use super::file::{DataFile, damaged};
+use super::file::{DataFile, Files, word};
 
+pub(super) const LOGS: [&str; 2] = ["log-0", "log-1"];
 const WORD: usize = 8;
 const HEADER: usize = 3 * WORD;
 /// A file grows by zeros to a multiple of this, ahead of the records that will overwrite them.
 const GROWTH: usize = 256 << 10;
+/// A longer record is written in parts, and not copied whole.
+const LONGEST_WRITE: usize = 4 << 20;
+/// No directory gets this far, so a word that is further from the salt starts no record.
+const MOST_TRANSACTIONS: u64 = 1 << 56;
+
+/// A whole record that was found in one of the files.
+pub(super) struct Record {
+    pub(super) number: u64,
+    pub(super) file: usize,
+    pub(super) end: u64,
+    pub(super) entries: Vec<Entry>,
+}
+
+/// Every whole record in `bytes`, wherever it is, with its salted number and its end. Only those
+/// that are `wanted` are verified.
+pub(super) fn payloads(
+    bytes: &[u8],
+    wanted: impl Fn(u64) -> bool,
+) -> impl Iterator<Item = (u64, &[u8], usize)> {
+    let record = move |at: usize| {
+        let mark = word(bytes, at).filter(|&mark| wanted(mark))?;
+        let length = usize::try_from(word(bytes, at + 2 * WORD)?).ok()?;
+        let checked = bytes[at + 2 * WORD..].get(..length.checked_add(WORD)?)?;
+        let end = at + HEADER + length.next_multiple_of(WORD);
+        let is_whole = word(bytes, at + WORD)? == xxh3_64_with_seed(checked, mark);
+        is_whole.then(|| (mark, &checked[WORD..], end))
+    };
+    let mut at = 0;
+    std::iter::from_fn(move || {
+        (at..bytes.len()).step_by(WORD).find_map(&record).inspect(|&(_, _, end)| at = end)
+    })
+}
+
+pub(super) fn entries(mut payload: &[u8]) -> Vec<Entry> {
+    std::iter::from_fn(|| Entry::take_from(&mut payload)).collect()
+}
+
+/// The records of one file whose numbers are above `after`.
+pub(super) fn read(files: &Files, file: usize, salt: u64, after: u64) -> io::Result<Vec<Record>> {
+    let bytes = files.open_to_read(LOGS[file])?.read_all()?;
+    let wanted = |mark: u64| (after + 1..MOST_TRANSACTIONS).contains(&mark.wrapping_sub(salt));
+    let records = payloads(&bytes, wanted).map(|(mark, payload, end)| Record {
+        number: mark.wrapping_sub(salt),
+        file,
+        end: end as u64,
+        entries: entries(payload),
+    });
+    Ok(records.collect())
+}
+
+/// The records of both files whose numbers are above `after`, in order.
+pub(super) fn read_both(files: &Files, salt: u64, after: u64) -> io::Result<Vec<Record>> {
+    let mut records = read(files, 0, salt, after)?;
+    records.extend(read(files, 1, salt, after)?);
+    records.sort_by_key(|record| record.number);
+    Ok(records)
+}
+
+/// An error for each stretch of transactions above `after` that was made and is not in `records`.
+/// A record is synced before the next is written, so only one that was never `acknowledged`, and
+/// is the last, can be torn.
+pub(super) fn gaps(records: &[Record], after: u64, acknowledged: u64) -> Vec<io::Error> {
+    let (mut gaps, mut last) = (Vec::new(), after);
+    for record in records {
+        if record.number == last {
+            gaps.push(damaged(format_args!("the log holds transaction {last} twice")));
+        } else if record.number > last + 1 {
+            gaps.push(missing(last + 1..=record.number - 1));
+        }
+        last = record.number;
+    }
+    gaps.extend((last < acknowledged).then(|| missing(last + 1..=acknowledged)));
+    gaps
+}
+
+fn missing(numbers: RangeInclusive<u64>) -> io::Error {
+    let (first, last) = numbers.into_inner();
+    let place = "in no table, and not whole in log-0 or log-1";
+    damaged(format_args!("the acknowledged transactions {first} to {last} are {place}"))
+}
 
 pub(super) struct Log {
     files: [DataFile; 2],
     salt: u64,
-    pub(super) generation: u64,
+    /// The number of the last transaction.
+    pub(super) last: u64,
+    current: usize,
     /// Where the next record goes.
     end: u64,
-    /// The length of the generation's file, once it is known.
+    /// The length of the current file, once it is known.
     allocated: Option<u64>,
-    /// Whether a record that failed may still be at `end`.
-    pub(super) has_failed_record: bool,
+    /// The length of a record that failed and may still be at `end`.
+    failed: Option<usize>,
 }
 
 impl Log {
-    pub(super) fn open(directory: &Directory) -> io::Result<Self> {
-        let files = [directory.open(LOGS[0])?, directory.open(LOGS[1])?];
-        let salt = directory.salt;
-        Ok(Self { files, salt, generation: 0, end: 0, allocated: None, has_failed_record: false })
+    /// Goes on after the `latest` record, or else after the transaction `in_tables`.
+    pub(super) fn open(
+        files: &Files,
+        salt: u64,
+        latest: Option<&Record>,
+        in_tables: u64,
+    ) -> io::Result<Self> {
+        let files = [files.open_to_write(LOGS[0])?, files.open_to_write(LOGS[1])?];
+        let (last, current, end) =
+            latest.map_or((in_tables, 0, 0), |it| (it.number, it.file, it.end));
+        // The last server may have struck out a record there, whose number is about to be reused.
+        if files[1 - current].len()? > 0 {
+            files[1 - current].sync()?;
+        }
+        Ok(Self { files, salt, last, current, end, allocated: None, failed: None })
     }
 
-    /// The entries of `generation`. If it has any, or is the first to be replayed, the log goes on
-    /// after them.
-    pub(super) fn replay(&mut self, generation: u64) -> io::Result<Vec<Entry>> {
-        let (file, name) = (self.file(generation), LOGS[generation as usize % 2]);
-        let mut bytes = vec![0; file.len()? as usize];
-        file.read(0, &mut bytes)?;
-        let (mut entries, mut end) = (Vec::new(), 0);
-        while let Some(mut payload) = self.record(&bytes, end, generation) {
-            end += HEADER + payload.len().next_multiple_of(WORD);
-            while !payload.is_empty() {
-                entries.push(Entry::take_from(&mut payload).ok_or_else(|| damaged(name))?);
-            }
-        }
-        // A record is synced before the next is written, so only the last one can be torn.
-        if (end..bytes.len()).step_by(WORD).any(|at| self.record(&bytes, at, generation).is_some())
-        {
-            return Err(damaged(format_args!("{name} has a bad record at byte {end}")));
-        }
-        let first = word(&bytes, 0).unwrap_or(0).wrapping_sub(self.salt);
-        if first > generation && self.record(&bytes, 0, first).is_some() {
-            return Err(damaged(format_args!("the table is missing, or older than {name}")));
-        }
-        if end > 0 || self.generation == 0 {
-            (self.generation, self.end) = (generation, end as u64);
-        }
-        Ok(entries)
-    }
-
-    /// The payload of the record at `at`, if that is a whole one of `generation`.
-    fn record<'a>(&self, bytes: &'a [u8], at: usize, generation: u64) -> Option<&'a [u8]> {
-        let mark = word(bytes, at).filter(|&mark| mark == self.salt.wrapping_add(generation))?;
-        let length = usize::try_from(word(bytes, at + 2 * WORD)?).ok()?;
-        let checked = bytes[at + 2 * WORD..].get(..length.checked_add(WORD)?)?;
-        (word(bytes, at + WORD)? == xxh3_64_with_seed(checked, mark)).then(|| &checked[WORD..])
-    }
-
-    /// The bytes that the current generation has taken so far.
+    /// The bytes that the records in the current file take.
     pub(super) fn len(&self) -> usize {
         self.end as usize
+    }
+
+    /// Whether the last append failed, and no [`Self::probe`] has passed since.
+    pub(super) fn has_failed(&self) -> bool {
+        self.failed.is_some()
     }
 
     /// Makes `entries` durable, all or none, and returns the bytes that took. After an error the
     /// log is as it was before, and can be appended to again.
     pub(super) fn append(&mut self, entries: &[Entry]) -> io::Result<usize> {
-        let length: usize = entries.iter().map(Entry::logged_len).sum();
-        let mut record = Vec::with_capacity(HEADER + length + WORD);
-        let mark = self.salt.wrapping_add(self.generation);
-        record.extend([mark, 0, length as u64].into_iter().flat_map(u64::to_le_bytes));
-        entries.iter().for_each(|entry| entry.log_to(&mut record));
-        let checksum = xxh3_64_with_seed(&record[2 * WORD..], mark);
-        record[WORD..2 * WORD].copy_from_slice(&checksum.to_le_bytes());
-        record.resize(record.len().next_multiple_of(WORD), 0);
-
-        let written = self.write(&record);
-        self.has_failed_record = written.is_err();
+        let length: usize = entries.iter().map(|entry| 4 + entry.bytes().len()).sum();
+        let total = HEADER + length.next_multiple_of(WORD);
+        let written = self.write_record(entries, length).and_then(|()| self.settle(total));
         if let Err(error) = written {
             // The record may be whole in the page cache though not on the disk, where a restart
             // would find it and build on it. If this fails too, the next append overwrites it.
-            let _ = self.file(self.generation).write(self.end, &[0; WORD]);
-            self.allocated = None;
+            let _ = self.files[self.current].write(self.end, &[0; WORD]);
+            (self.allocated, self.failed) = (None, Some(total));
             return Err(error);
         }
-        self.end += record.len() as u64;
-        Ok(record.len())
+        (self.last, self.end) = (self.last + 1, self.end + total as u64);
+        Ok(total)
     }
 
-    fn write(&mut self, record: &[u8]) -> io::Result<()> {
-        let file = self.file(self.generation);
+    /// Tries whether the disk would now take a record like the one that failed.
+    pub(super) fn probe(&mut self) -> io::Result<()> {
+        let length = self.failed.unwrap_or(WORD).min(LONGEST_WRITE);
+        self.files[self.current].write(self.end, &vec![0; length])?;
+        self.settle(length)
+    }
+
+    fn write_record(&self, entries: &[Entry], length: usize) -> io::Result<()> {
+        let (file, mark) = (&self.files[self.current], self.salt.wrapping_add(self.last + 1));
+        let mut checksum = Xxh3::with_seed(mark);
+        checksum.update(&(length as u64).to_le_bytes());
+        let mut buffer = Vec::with_capacity((HEADER + length + WORD).min(LONGEST_WRITE));
+        buffer.resize(HEADER, 0);
+        // How much has been written, and how much of the buffer is the header's place.
+        let (mut written, mut skipped) = (0, HEADER);
+        for entry in entries {
+            let size = (entry.bytes().len() as u32).to_le_bytes();
+            for part in [&size[..]].into_iter().chain(entry.bytes().chunks(LONGEST_WRITE)) {
+                if buffer.len() + part.len() > LONGEST_WRITE {
+                    checksum.update(&buffer[std::mem::take(&mut skipped)..]);
+                    file.write(self.end + written, &buffer)?;
+                    written += buffer.len() as u64;
+                    buffer.clear();
+                }
+                buffer.extend_from_slice(part);
+            }
+        }
+        checksum.update(&buffer[skipped..]);
+        buffer.resize(buffer.len() + length.next_multiple_of(WORD) - length, 0);
+        let header = [mark, checksum.digest(), length as u64].map(u64::to_le_bytes);
+        if skipped == 0 {
+            file.write(self.end, header.as_flattened())?;
+        } else {
+            buffer[..HEADER].copy_from_slice(header.as_flattened());
+        }
+        file.write(self.end + written, &buffer)
+    }
+
+    /// Makes the `length` bytes after `end` durable.
+    fn settle(&mut self, length: usize) -> io::Result<()> {
+        let (file, end) = (&self.files[self.current], self.end + length as u64);
         let mut allocated = self.allocated.map_or_else(|| file.len(), Ok)?;
-        file.write(self.end, record)?;
-        let end = self.end + record.len() as u64;
-        if end > allocated {
-            allocated = end.next_multiple_of(GROWTH as u64);
+        if end >= allocated {
+            allocated = (end + 1).next_multiple_of(GROWTH as u64);
             file.write(end, &vec![0; (allocated - end) as usize])?;
         }
-        file.sync_data()?;
-        self.allocated = Some(allocated);
+        file.sync()?;
+        (self.allocated, self.failed) = (Some(allocated), None);
         Ok(())
     }
 
-    /// Begins the next generation, over the one before the current. That one must be in the table.
-    /// A file that a huge transaction has stretched is cut back to `usual_length`.
-    pub(super) fn rotate(&mut self, usual_length: u64) {
-        (self.generation, self.end, self.allocated) = (self.generation + 1, 0, None);
-        let file = self.file(self.generation);
-        if file.len().is_ok_and(|length| length > 2 * usual_length) {
-            // Failing here costs only space.
-            let _ = file.set_len(usual_length);
+    /// Goes on in the other file, whose records must all be in a table.
+    pub(super) fn rotate(&mut self) {
+        (self.current, self.end, self.allocated) = (1 - self.current, 0, None);
+    }
+
+    /// Cuts back the files if they are much longer than `usual_length` and than their records.
+    /// Those of the other file must all be in a table.
+    pub(super) fn shrink(&mut self, usual_length: u64) {
+        for (index, file) in self.files.iter().enumerate() {
+            let used = if index == self.current { self.end } else { 0 };
+            let enough = used.max(usual_length).next_multiple_of(GROWTH as u64);
+            if file.len().is_ok_and(|length| length > 2 * enough) {
+                // Failing here costs only space.
+                let _ = file.resize(enough);
+                self.allocated = None;
+            }
         }
     }
-
-    fn file(&self, generation: u64) -> &DataFile {
-        &self.files[generation as usize % 2]
-    }
-}
-
-fn word(bytes: &[u8], at: usize) -> Option<u64> {
-    Some(u64::from_le_bytes(*bytes.get(at..)?.first_chunk()?))
 }

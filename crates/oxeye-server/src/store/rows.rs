@@ -1,6 +1,6 @@
-//! A cache of the table's small rows.
+//! A cache of the tables' small rows.
 //!
-//! A lookup in redb costs several times as much as the rest of a get or a put, and a cached page
+//! A lookup in a table costs several times as much as the rest of a get or a put, and a block
 //! is mostly rows that nobody wants. Here rows lie packed in buckets of a fixed size, so the cache
 //! never allocates, and a hit touches two or three cache lines.
 
@@ -11,16 +11,17 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::entry::Entry;
+use super::erased::Erased;
 use crate::lock;
 
 const BUCKET_BYTES: usize = 3900;
 const SLOTS: usize = 64;
-/// For a larger row, reading its page is cheap by comparison.
+/// For a larger row, reading its block is cheap by comparison.
 const LARGEST_ROW: usize = BUCKET_BYTES / 4;
 /// A row starts with its key's length.
 const KEY_LENGTH: usize = size_of::<u16>();
 
-/// Rows of the table, for the snapshots of one edition. Each checkpoint begins a new edition, and
+/// Rows of the tables, for the snapshots of one edition. Each checkpoint begins a new edition, and
 /// older snapshots then read past the cache.
 pub(super) struct RowCache {
     buckets: Box<[Mutex<Option<Box<Bucket>>>]>,
@@ -78,7 +79,22 @@ impl RowCache {
         self.edition.fetch_add(1, Ordering::SeqCst) + 1
     }
 
-    /// Takes in the changes that a checkpoint is moving into the table, a bucket at a time.
+    /// Drops the rows that a checkpoint is erasing.
+    pub(super) fn erase(&self, erased: &Erased) {
+        if erased.is_empty() {
+            return;
+        }
+        for bucket in &self.buckets {
+            let Some(bucket) = &mut *lock(bucket) else { continue };
+            for slot in (0..bucket.count).rev() {
+                if erased.covers(bucket.row(slot).0) {
+                    bucket.remove(slot);
+                }
+            }
+        }
+    }
+
+    /// Takes in the changes that a checkpoint is moving into a table, a bucket at a time.
     pub(super) fn update<'a>(&self, changes: impl IntoIterator<Item = &'a Entry>) {
         let place = |change: &'a Entry| {
             let (bucket, tag) = self.place(change.key());
@@ -90,7 +106,7 @@ impl RowCache {
             let mut bucket = lock(&self.buckets[group[0].0 as usize]);
             let bucket = bucket.get_or_insert_with(Bucket::empty);
             for &(_, tag, change) in group {
-                bucket.set(tag, change.key(), (!change.is_deletion()).then(|| change.value()));
+                bucket.set(tag, change.key(), change.value());
             }
         }
     }
@@ -164,6 +180,7 @@ mod tests {
     use std::collections::BTreeMap;
 
     use super::*;
+    use crate::store::entry::Kind;
 
     #[test]
     fn a_hit_is_always_the_row_of_the_current_edition() {
@@ -177,11 +194,8 @@ mod tests {
             hits += usize::from(cached.is_some());
             table.get(&key).inspect(|value| cache.offer(edition, &key, value));
             let (entry, old) = match random.u8(..8) {
-                0 => (Entry::deletion(&key), table.remove(&key)),
-                1..4 => (
-                    Entry::put(&mut Vec::new(), &key, |it| it.extend(&value)),
-                    table.insert(key, value),
-                ),
+                0 => (Entry::new(Kind::Deletion, &key, [&[], &[]]), table.remove(&key)),
+                1..4 => (Entry::new(Kind::Put, &key, [&value, &[]]), table.insert(key, value)),
                 _ => continue,
             };
             cache.next_edition();

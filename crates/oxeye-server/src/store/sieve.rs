@@ -1,37 +1,78 @@
-//! A Bloom filter over a layer's keys. It spares most lookups the walk through that layer.
+//! A Bloom filter over the keys of a layer or a table. It spares most lookups a search there.
 
 use std::sync::Arc;
 
 use xxhash_rust::xxh3::xxh3_64;
 
-const KEYS_PER_WORD: usize = 4;
+/// A finished sieve has between half this many keys in a word and this many.
+const KEYS_PER_WORD: usize = 6;
 
-/// The default one is that of no keys.
-#[derive(Clone, Default)]
-pub(super) struct Sieve(Arc<[u64]>);
+/// A key's word, before it is brought into range, and its bits there. Tables depend on both.
+#[derive(Clone, Copy)]
+pub(super) struct Print {
+    word: usize,
+    bits: u64,
+}
 
-impl Sieve {
-    pub(super) fn of<'a>(keys: impl ExactSizeIterator<Item = &'a [u8]>) -> Self {
-        let mut words = vec![0; keys.len().div_ceil(KEYS_PER_WORD)];
-        for key in keys {
-            let (word, bits) = place(key, words.len());
-            words[word] |= bits;
-        }
-        Self(words.into())
-    }
-
-    pub(super) fn may_hold(&self, key: &[u8]) -> bool {
-        !self.0.is_empty() && {
-            let (word, bits) = place(key, self.0.len());
-            self.0[word] & bits == bits
-        }
+impl Print {
+    pub(super) fn of(key: &[u8]) -> Self {
+        let hash = xxh3_64(key);
+        let bits = [0, 6, 12, 18].iter().fold(0, |bits, shift| bits | 1 << (hash >> shift & 63));
+        Self { word: (hash >> 32) as usize, bits }
     }
 }
 
-fn place(key: &[u8], words: usize) -> (usize, u64) {
-    let hash = xxh3_64(key);
-    let bits = [0, 6, 12, 18].iter().fold(0, |bits, shift| bits | 1 << (hash >> shift & 63));
-    ((hash >> 32) as usize % words, bits)
+/// The default one is that of no keys.
+#[derive(Clone, Default)]
+pub(super) struct Sieve(pub(super) Arc<Vec<u64>>);
+
+impl Sieve {
+    pub(super) fn of<'a>(keys: impl ExactSizeIterator<Item = &'a [u8]>) -> Self {
+        let mut sieve = SieveBuilder::new(keys.len());
+        keys.for_each(|key| sieve.add(Print::of(key)));
+        sieve.finish()
+    }
+
+    /// One that lets every key through.
+    pub(super) fn open() -> Self {
+        Self(Arc::new(vec![u64::MAX]))
+    }
+
+    pub(super) fn may_hold(&self, Print { word, bits }: Print) -> bool {
+        !self.0.is_empty() && self.0[word % self.0.len()] & bits == bits
+    }
+}
+
+pub(super) struct SieveBuilder {
+    words: Vec<u64>,
+    keys: usize,
+}
+
+impl SieveBuilder {
+    pub(super) fn new(most_keys: usize) -> Self {
+        let words = most_keys / (KEYS_PER_WORD - 2) + 1;
+        // A number that can be halved many times.
+        let words = words.next_multiple_of(words.next_power_of_two().div_ceil(16));
+        Self { words: vec![0; words], keys: 0 }
+    }
+
+    pub(super) fn add(&mut self, Print { word, bits }: Print) {
+        let count = self.words.len();
+        self.words[word % count] |= bits;
+        self.keys += 1;
+    }
+
+    /// Folds the words in half for as long as fewer keys came than there was room for.
+    pub(super) fn finish(self) -> Sieve {
+        let Self { mut words, keys } = self;
+        while words.len().is_multiple_of(2) && words.len() / 2 * KEYS_PER_WORD >= keys {
+            let half = words.len() / 2;
+            (0..half).for_each(|index| words[index] |= words[half + index]);
+            words.truncate(half);
+        }
+        words.shrink_to_fit();
+        Sieve(Arc::new(words))
+    }
 }
 
 #[cfg(test)]
@@ -39,11 +80,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn it_holds_its_keys_and_few_others() {
-        let keys: Vec<_> = (0..2000_u32).map(u32::to_be_bytes).collect();
-        let sieve = Sieve::of(keys[..1000].iter().map(|key| &key[..]));
-        assert!(keys[..1000].iter().all(|key| sieve.may_hold(key)));
-        assert!(keys[1000..].iter().filter(|key| sieve.may_hold(&key[..])).count() < 20);
-        assert!(!Sieve::default().may_hold(b""));
+    fn it_holds_its_keys_and_few_others_in_a_size_that_fits_them() {
+        let prints: Vec<_> = (0..2000_u32).map(|key| Print::of(&key.to_be_bytes())).collect();
+        for room in [1000, 1_000_000] {
+            let mut sieve = SieveBuilder::new(room);
+            prints[..1000].iter().for_each(|&print| sieve.add(print));
+            let sieve = sieve.finish();
+            assert!(sieve.0.len() <= 333);
+            assert!(prints[..1000].iter().all(|&print| sieve.may_hold(print)));
+            assert!(prints[1000..].iter().filter(|&&print| sieve.may_hold(print)).count() < 30);
+        }
+        assert!(!Sieve::default().may_hold(prints[0]));
     }
 }

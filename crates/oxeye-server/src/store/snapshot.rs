@@ -1,27 +1,51 @@
 //! Reading one state of the store, and making the next.
 
 use std::io;
-use std::ops::{Bound, Range};
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 
 use imbl::OrdSet;
-use redb::{AccessGuard, ReadableTable};
 
-use super::entry::{Entry, Probe};
-use super::sieve::Sieve;
+use super::entry::{Entry, Kind, Parts, Probe};
+use super::erased::Erased;
+use super::rows::RowCache;
+use super::scan::{Direction, Location, Scan, Span, Value};
+use super::sieve::{Print, Sieve};
 use super::table::Table;
 
-/// A half-open range of stored keys. It is empty if its start is not below its end.
-pub(crate) type Span = Range<Vec<u8>>;
-pub(super) type Layer = OrdSet<Entry>;
+/// Changes in memory.
+#[derive(Clone, Default)]
+pub(super) struct Layer {
+    pub(super) entries: OrdSet<Entry>,
+    pub(super) erased: Erased,
+}
 
-type Guard<'a> = AccessGuard<'a, &'static [u8]>;
-type Source<'a> = Box<dyn Iterator<Item = io::Result<Item<'a>>> + 'a>;
+impl Layer {
+    /// The value of `key`, or none, if this layer decides it.
+    fn find(&self, key: &[u8], may_hold: bool) -> Option<Option<&[u8]>> {
+        match may_hold.then(|| self.entries.get(&Probe::new(key))).flatten() {
+            Some(entry) => Some(entry.value()),
+            None => self.erased.covers(key).then_some(None),
+        }
+    }
+}
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Direction {
-    Up,
-    Down,
+/// The tables of a snapshot.
+#[derive(Clone)]
+pub(super) struct Tables {
+    /// From the newest to the oldest.
+    pub(super) all: Arc<[Arc<Table>]>,
+    pub(super) cache: Arc<RowCache>,
+    pub(super) edition: u64,
+    /// How many deletions scans have stepped over.
+    pub(super) skipped: Arc<AtomicU64>,
+}
+
+impl Tables {
+    pub(super) fn new(all: Vec<Arc<Table>>, cache_bytes: usize) -> Self {
+        let cache = Arc::new(RowCache::new(cache_bytes));
+        Self { all: all.into(), edition: cache.edition(), cache, skipped: Arc::default() }
+    }
 }
 
 /// One state of the store. It never changes, and a clone costs next to nothing.
@@ -33,57 +57,61 @@ pub(crate) struct Snapshot {
     pub(super) recent: Layer,
     /// About how much memory they take.
     pub(super) recent_bytes: usize,
-    /// Changes that a checkpoint is moving into the table.
-    pub(super) moving: Layer,
-    pub(super) moving_keys: Sieve,
-    pub(super) table: Option<Arc<Table>>,
-}
-
-/// A stored key and its value.
-pub(crate) struct Item<'a>(Place<'a>);
-
-enum Place<'a> {
-    Layer(&'a Entry),
-    Table(Guard<'a>, Guard<'a>),
-}
-
-impl Item<'_> {
-    pub(crate) fn key(&self) -> &[u8] {
-        match &self.0 {
-            Place::Layer(entry) => entry.key(),
-            Place::Table(key, _) => key.value(),
-        }
-    }
-
-    pub(crate) fn value(&self) -> &[u8] {
-        match &self.0 {
-            Place::Layer(entry) => entry.value(),
-            Place::Table(_, value) => value.value(),
-        }
-    }
+    /// Changes that a checkpoint is writing to a table, and their keys.
+    pub(super) moving: Option<Arc<(Layer, Sieve)>>,
+    pub(super) tables: Option<Arc<Tables>>,
 }
 
 impl Snapshot {
+    /// One that is only read for a while, and needs no cache.
+    pub(super) fn of_tables(tables: Vec<Arc<Table>>) -> Self {
+        Self { tables: Some(Arc::new(Tables::new(tables, 1))), ..Self::default() }
+    }
+
     /// Whether reading can block on a file.
     pub(crate) fn has_table(&self) -> bool {
-        self.table.is_some()
+        !self.tables().is_empty()
+    }
+
+    pub(super) fn tables(&self) -> &[Arc<Table>] {
+        self.tables.as_ref().map_or(&[], |tables| &tables.all)
+    }
+
+    /// From the newest to the oldest.
+    pub(super) fn layers(&self) -> Vec<&Layer> {
+        [&self.recent].into_iter().chain(self.moving.as_ref().map(|moving| &moving.0)).collect()
     }
 
     /// This state with its recent changes handed to a checkpoint. None may be moving yet. From
     /// here on, this state itself reads past the row cache.
     pub(super) fn rotated(&self) -> Self {
-        let table = self.table.as_ref().map(|table| Arc::new(table.next_edition()));
-        let moving_keys = Sieve::of(self.recent.iter().map(Entry::key));
-        Self { moving: self.recent.clone(), moving_keys, table, ..Self::default() }
+        let tables = (self.tables.as_deref())
+            .map(|old| Arc::new(Tables { edition: old.cache.next_edition(), ..old.clone() }));
+        let keys = Sieve::of(self.recent.entries.iter().map(Entry::key));
+        Self { moving: Some(Arc::new((self.recent.clone(), keys))), tables, ..Self::default() }
     }
 
-    /// A deletion is kept as an entry only if there may be something below it to hide.
+    /// What deletes is kept only if there may be something below it to hide.
     pub(super) fn apply(&mut self, entry: Entry) {
-        let old = if entry.is_deletion() && self.table.is_none() && self.moving.is_empty() {
-            self.recent.remove(&entry)
-        } else {
-            self.recent_bytes += entry.memory();
-            self.recent.insert(entry)
+        let is_lowest = self.moving.is_none() && !self.has_table();
+        let Parts { kind, key, value } = entry.parts();
+        let old = match kind {
+            Kind::Erasure => {
+                let before = self.recent.entries.clone();
+                for old in before.range(Probe::new(key)..Probe::new(value)) {
+                    self.recent.entries.remove(old);
+                    self.recent_bytes -= old.memory();
+                }
+                if !is_lowest {
+                    self.recent.erased.add(key.to_vec()..value.to_vec());
+                }
+                None
+            }
+            Kind::Deletion if is_lowest => self.recent.entries.remove(&entry),
+            _ => {
+                self.recent_bytes += entry.memory();
+                self.recent.entries.insert(entry)
+            }
         };
         self.recent_bytes -= old.map_or(0, |old| old.memory());
     }
@@ -92,87 +120,60 @@ impl Snapshot {
     pub(crate) fn get<T>(
         &self,
         key: &[u8],
-        read: impl FnOnce(&[u8]) -> io::Result<T>,
+        read: impl FnOnce(Value<'_>) -> io::Result<T>,
     ) -> io::Result<Option<T>> {
-        let probe = Probe::new(key);
-        let moving = || self.moving_keys.may_hold(key).then(|| self.moving.get(&probe))?;
-        if let Some(entry) = self.recent.get(&probe).or_else(moving) {
-            return (!entry.is_deletion()).then(|| read(entry.value())).transpose();
+        if let Some(found) = self.find_in_layers(key) {
+            return found.map(|value| read(value.into())).transpose();
         }
-        self.table.as_ref().map_or(Ok(None), |table| table.get(key, read))
+        let Some(tables) = &self.tables else { return Ok(None) };
+        let mut read = Some(read);
+        let mut read = |value: Value<'_>| read.take().expect("it is called once")(value);
+        if let Ok(hit) = tables.cache.get(tables.edition, key, |value| read(value.into())) {
+            return hit.map(Some);
+        }
+        let found = find_in_tables(&tables.all, key, |value| {
+            if let Some(Value(Location::Memory(bytes))) = value {
+                tables.cache.offer(tables.edition, key, bytes);
+            }
+            value.map(read).transpose()
+        });
+        Ok(found?.flatten())
+    }
+
+    /// The value of `key`, or none, if the changes in memory decide it.
+    pub(super) fn find_in_layers(&self, key: &[u8]) -> Option<Option<&[u8]>> {
+        self.recent.find(key, true).or_else(|| {
+            let (moving, keys) = self.moving.as_deref()?;
+            moving.find(key, keys.may_hold(Print::of(key)))
+        })
     }
 
     /// The items in `span`.
     pub(crate) fn scan<'a>(&'a self, span: &Span, direction: Direction) -> Scan<'a> {
-        let mut sources = Vec::new();
-        if span.start < span.end {
-            let bounds = (Bound::Included(&span.start[..]), Bound::Excluded(&span.end[..]));
-            for layer in [&self.recent, &self.moving].into_iter().filter(|layer| !layer.is_empty())
-            {
-                let entries = layer.range(Probe::new(&span.start)..Probe::new(&span.end));
-                sources.push(source(entries.map(|entry| Ok(Place::Layer(entry))), direction));
-            }
-            match self.table.as_ref().map(|table| table.rows.range(bounds)) {
-                Some(Ok(rows)) => {
-                    let places = rows.map(|row| row.map(|(key, value)| Place::Table(key, value)));
-                    sources.push(source(places, direction));
-                }
-                Some(Err(error)) => sources.push(source(std::iter::once(Err(error)), direction)),
-                None => {}
-            }
-        }
-        Scan { sources: sources.into_iter().map(|source| (None, source)).collect(), direction }
+        let skipped = self.tables.as_ref().map(|tables| &*tables.skipped);
+        Scan::new(&self.layers(), self.tables(), span, direction).counting(skipped)
     }
 }
 
-fn source<'a>(
-    places: impl DoubleEndedIterator<Item = redb::Result<Place<'a>>> + 'a,
-    direction: Direction,
-) -> Source<'a> {
-    let items = places.map(|place| place.map(Item).map_err(io::Error::other));
-    match direction {
-        Direction::Up => Box::new(items),
-        Direction::Down => Box::new(items.rev()),
-    }
-}
-
-/// Merges a snapshot's layers and table. Of equal keys, the earliest source's counts.
-pub(crate) struct Scan<'a> {
-    sources: Vec<(Option<Item<'a>>, Source<'a>)>,
-    direction: Direction,
-}
-
-impl<'a> Scan<'a> {
-    fn next_entry(&mut self) -> io::Result<Option<Item<'a>>> {
-        for (head, source) in &mut self.sources {
-            if head.is_none() {
-                *head = source.next().transpose()?;
-            }
+/// What `read` makes of the value of `key`, or of its deletion, if one of the tables has either.
+pub(super) fn find_in_tables<T>(
+    tables: &[Arc<Table>],
+    key: &[u8],
+    read: impl FnOnce(Option<Value<'_>>) -> io::Result<T>,
+) -> io::Result<Option<T>> {
+    let print = Print::of(key);
+    for table in tables {
+        if table.sieve.may_hold(print)
+            && let Some(block) = table.block_with(key)?
+            && let Some(entry) = block.entries().find(|it| it.key >= key).filter(|it| it.key == key)
+        {
+            return read((entry.kind != Kind::Deletion).then(|| table.value(entry))).map(Some);
         }
-        self.sources.retain(|(head, _)| head.is_some());
-        let first = self.sources.iter_mut().map(|(head, _)| head).min_by(|a, b| {
-            let order = a.as_ref().map(Item::key).cmp(&b.as_ref().map(Item::key));
-            if self.direction == Direction::Up { order } else { order.reverse() }
-        });
-        let Some(item) = first.and_then(Option::take) else { return Ok(None) };
-        for (head, _) in &mut self.sources {
-            head.take_if(|hidden| hidden.key() == item.key());
-        }
-        Ok(Some(item))
-    }
-}
-
-impl<'a> Iterator for Scan<'a> {
-    type Item = io::Result<Item<'a>>;
-
-    fn next(&mut self) -> Option<Self::Item> {
-        loop {
-            match self.next_entry() {
-                Ok(Some(Item(Place::Layer(entry)))) if entry.is_deletion() => {}
-                other => return other.transpose(),
-            }
+        if table.erased.covers(key) {
+            return read(None).map(Some);
         }
     }
+    Ok(None)
 }
 
 /// A snapshot in the making. Dropping it undoes it.
@@ -200,14 +201,22 @@ impl Transaction {
         self.state
     }
 
-    /// Sets `key` to what `value` appends.
-    pub(crate) fn put(&mut self, key: &[u8], value: impl FnOnce(&mut Vec<u8>)) {
-        let entry = Entry::put(&mut self.scratch, key, value);
-        self.insert(entry);
+    /// Sets `key` to what `start` appends, followed by `rest`.
+    pub(crate) fn put(&mut self, key: &[u8], start: impl FnOnce(&mut Vec<u8>), rest: &[u8]) {
+        self.scratch.clear();
+        start(&mut self.scratch);
+        self.insert(Entry::new(Kind::Put, key, [&self.scratch, rest]));
     }
 
     pub(crate) fn delete(&mut self, key: &[u8]) {
-        self.insert(Entry::deletion(key));
+        self.insert(Entry::new(Kind::Deletion, key, [&[], &[]]));
+    }
+
+    /// Deletes every key in `span` by one change, which every later scan has to look at.
+    pub(crate) fn erase(&mut self, span: &Span) {
+        if !span.is_empty() {
+            self.insert(Entry::new(Kind::Erasure, &span.start, [&span.end, &[]]));
+        }
     }
 
     pub(crate) fn savepoint(&self) -> Savepoint {

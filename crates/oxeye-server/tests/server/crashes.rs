@@ -8,6 +8,7 @@ use std::process::{Child, Command, Stdio};
 
 use fastrand::Rng;
 
+use crate::files::tables;
 use crate::ledger::{Ledger, audited_server};
 use crate::support::setting;
 use crate::wire::Wire;
@@ -38,12 +39,15 @@ fn tear_tails(directory: &Path, ends_there: bool) {
     for path in ["log-0", "log-1"].map(|name| directory.join(name)) {
         let mut log = fs::read(&path).unwrap();
         let Some(length) = log.get(16..24) else { continue };
-        let torn = log[..24 + u64::from_le_bytes(length.try_into().unwrap()) as usize / 2].to_vec();
-        let (mut end, mark) = (0, log[..8].to_vec());
-        while log.get(end..end + 8) == Some(&mark) {
+        let mut torn =
+            log[..24 + u64::from_le_bytes(length.try_into().unwrap()) as usize / 2].to_vec();
+        let (mut end, mut mark) = (0, u64::from_le_bytes(log[..8].try_into().unwrap()));
+        while log.get(end..end + 8) == Some(&mark.to_le_bytes()) && mark != 0 {
+            mark = mark.wrapping_add(1);
             let length = u64::from_le_bytes(log[end + 16..end + 24].try_into().unwrap());
             end += 24 + (length as usize).next_multiple_of(8);
         }
+        torn[..8].copy_from_slice(&mark.to_le_bytes());
         let rest = log.get(end + torn.len()..).filter(|_| !ends_there).unwrap_or_default().to_vec();
         log.resize(end, 0);
         fs::write(path, [log, torn, rest].concat()).unwrap();
@@ -73,5 +77,5 @@ async fn r54_acknowledged_writes_survive_kills_and_torn_tails() {
             tear_tails(directory.path(), round % 3 == 1);
         }
     }
-    assert!(ledger.batches() >= rounds && directory.path().join("table.redb").exists());
+    assert!(ledger.batches() >= rounds && !tables(directory.path()).is_empty());
 }

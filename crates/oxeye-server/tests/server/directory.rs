@@ -1,26 +1,20 @@
 //! Data directories that must be refused, and left as they are.
 
-use std::collections::BTreeMap;
 use std::fs;
-use std::path::{Path, PathBuf};
 
 use oxeye_server::{Builder, ErrorKind, KeyOrder, Server};
 use tempfile::TempDir;
 
+use crate::files::{read_files, tables};
 use crate::support::*;
 
-fn contents(directory: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
-    let paths = fs::read_dir(directory).unwrap().map(|entry| entry.unwrap().path());
-    paths.map(|path| (path.clone(), fs::read(path).unwrap_or_default())).collect()
-}
-
 async fn assert_refused(builder: Builder, directory: &TempDir, kind: ErrorKind, cause: &str) {
-    let before = contents(directory.path());
+    let before = read_files(directory.path());
     let error = builder.data_dir(directory.path()).start().await.unwrap_err();
     let place = directory.path().display();
     assert_eq!(error.to_string(), format!("cannot use the data directory {place}: {cause}"));
     assert_eq!(error.kind(), kind);
-    assert!(contents(directory.path()) == before, "the directory was changed");
+    assert!(read_files(directory.path()) == before, "the directory was changed");
 }
 
 async fn used(builder: Builder, writes: usize) -> TempDir {
@@ -58,13 +52,23 @@ async fn a_directory_in_use_is_refused_until_its_server_is_dropped() {
 #[tokio::test]
 async fn another_shard_count_key_order_or_format_is_refused() {
     let (directory, kind) = (used(Server::builder(), 1).await, ErrorKind::IncompatibleDirectory);
-    assert_refused(Server::builder().shards(3), &directory, kind, "its shard count is 1, not 3")
-        .await;
+    assert_refused(
+        Server::builder().shards(3),
+        &directory,
+        kind,
+        "its shard count is 1, not 3, in the namespace default",
+    )
+    .await;
     let cause = r#"its key order is "hierarchical", not "natural""#;
     assert_refused(Server::builder().key_order(KeyOrder::Natural), &directory, kind, cause).await;
-    edit(&directory, "oxeye-format", |_| b"version 2\n".into());
-    assert_refused(Server::builder(), &directory, kind, "it has format 2, and this server reads 1")
-        .await;
+    edit(&directory, "oxeye-format", |_| b"version 3\n".into());
+    assert_refused(
+        Server::builder(),
+        &directory,
+        kind,
+        "oxeye-format names format 3, and this server reads 1 to 2",
+    )
+    .await;
 }
 
 #[tokio::test]
@@ -99,8 +103,8 @@ async fn missing_parents_are_created_and_an_interrupted_creation_is_finished() {
 #[tokio::test]
 async fn damage_is_reported_and_not_taken_for_the_end_of_the_log() {
     let directory = used(Server::builder(), 3).await;
-    edit(&directory, "log-1", |log| [&log[..40], &[!log[40]], &log[41..]].concat());
-    let cause = "it is damaged: log-1 has a bad record at byte 0";
+    edit(&directory, "log-0", |log| [&log[..40], &[!log[40]], &log[41..]].concat());
+    let cause = "it is damaged: the acknowledged transactions 1 to 1 are in no table, and not whole in log-0 or log-1";
     assert_refused(Server::builder(), &directory, ErrorKind::Storage, cause).await;
     edit(&directory, "oxeye-format", |_| Vec::new());
     assert_refused(
@@ -113,12 +117,17 @@ async fn damage_is_reported_and_not_taken_for_the_end_of_the_log() {
 }
 
 #[tokio::test]
-async fn a_missing_table_or_log_is_not_taken_for_an_empty_one() {
-    for name in ["table.redb", "log-0", "log-1"] {
-        let directory = used(Server::builder().cache_size(TINY_CACHE), 40).await;
-        fs::remove_file(directory.path().join(name)).unwrap();
+async fn a_missing_file_is_not_taken_for_an_empty_one() {
+    for name in ["table", "log-0", "log-1", "progress", "oxeye-format"] {
+        let directory = used(Server::builder().cache_size(TINY_CACHE), 30).await;
+        let file = if name == "table" {
+            tables(directory.path()).into_iter().find(|it| it.starts_with("table-1-")).unwrap()
+        } else {
+            name.into()
+        };
+        fs::remove_file(directory.path().join(file)).unwrap();
         let error = Server::builder().data_dir(directory.path()).start().await.unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Storage);
-        assert!(error.to_string().contains(name.trim_end_matches(".redb")), "{error}");
+        assert!(error.to_string().contains(name), "{error}");
     }
 }

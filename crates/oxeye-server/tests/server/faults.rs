@@ -13,6 +13,7 @@ use oxeye_server::control::FileOperation;
 use oxeye_server::{Builder, Server};
 use tonic::Code;
 
+use crate::files::{read_files, tables};
 use crate::ledger::{Ledger, audited_server};
 use crate::support::*;
 use crate::wire::Wire;
@@ -44,6 +45,8 @@ impl Image {
             }
             FileOperation::Resize(length) => self.synced.resize(length as usize, 0),
             FileOperation::Sync => self.settle(|| true),
+            FileOperation::Create | FileOperation::Remove => *self = Self::default(),
+            FileOperation::Rename(_) => unreachable!("the disk moves the image"),
         }
     }
 
@@ -65,11 +68,9 @@ struct Doomed {
 
 impl Doomed {
     fn holding(directory: &Path) -> Arc<Mutex<Self>> {
-        let images = ["log-0", "log-1", "table.redb"].map(|name| {
-            let synced = fs::read(directory.join(name)).unwrap_or_default();
-            (name.to_owned(), Image { synced, unsynced: Vec::new() })
-        });
-        Arc::new(Mutex::new(Self { images: images.into(), ..Self::default() }))
+        let files = read_files(directory).into_iter();
+        let images = files.map(|(name, synced)| (name, Image { synced, unsynced: Vec::new() }));
+        Arc::new(Mutex::new(Self { images: images.collect(), ..Self::default() }))
     }
 
     fn intercept(&mut self, name: &str, operation: FileOperation<'_>) -> io::Result<()> {
@@ -81,7 +82,12 @@ impl Doomed {
         if self.is_dead {
             return Err(disk_full());
         }
-        self.images.get_mut(name.trim_end_matches(".new")).unwrap().record(operation);
+        if let FileOperation::Rename(new_name) = operation {
+            let image = self.images.remove(name).unwrap();
+            self.images.insert(new_name.into(), image);
+        } else {
+            self.images.entry(name.into()).or_default().record(operation);
+        }
         Ok(())
     }
 
@@ -110,7 +116,7 @@ async fn fail_again_and_again(seed: u64, loses_power: bool) {
         let (server, wire) = start(builder).await;
         ledger.audit(&wire).await;
         disk.lock().unwrap().countdown =
-            Some((random.choice(["log", "table"]).unwrap(), random.u32(..70)));
+            Some((random.choice(["log", "progress", "table"]).unwrap(), random.u32(..70)));
         for status in ledger.load(&wire, drop).await {
             assert_eq!(status.code(), Code::Unknown, "{status:?}");
         }
@@ -119,7 +125,7 @@ async fn fail_again_and_again(seed: u64, loses_power: bool) {
             disk.lock().unwrap().lose_power(directory.path(), &mut random);
         }
     }
-    assert!(ledger.batches() >= rounds && directory.path().join("table.redb").exists());
+    assert!(ledger.batches() >= rounds && !tables(directory.path()).is_empty());
 }
 
 #[tokio::test]
@@ -193,8 +199,9 @@ async fn gated_server(
 ) -> (Server, Wire, tokio::sync::mpsc::Receiver<mpsc::Sender<()>>) {
     let (syncs, gates) = tokio::sync::mpsc::channel(1);
     let has_started = AtomicBool::new(false);
-    let builder = Server::builder().data_dir(directory).intercept_files(move |_, operation| {
-        if matches!(operation, FileOperation::Sync) && has_started.swap(true, SeqCst) {
+    let builder = Server::builder().data_dir(directory).intercept_files(move |name, operation| {
+        let is_sync = name.starts_with("log") && matches!(operation, FileOperation::Sync);
+        if is_sync && has_started.swap(true, SeqCst) {
             let (gate, opened) = mpsc::channel();
             let _ = syncs.blocking_send(gate);
             let _ = opened.recv();

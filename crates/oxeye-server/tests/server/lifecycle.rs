@@ -131,3 +131,36 @@ async fn metrics_count_calls_by_method_and_outcome() {
         assert_eq!(metric(&server, sample), value, "{sample}");
     }
 }
+
+#[tokio::test]
+async fn an_empty_host_is_served_over_ipv4_and_ipv6() {
+    let server = Server::builder().bind(":0").auth_token("unused").start().await.unwrap();
+    let port = server.local_addr().unwrap().port();
+    // A machine can lack IPv6.
+    for host in
+        ["127.0.0.1", "[::1]"].iter().filter(|it| TcpListener::bind(format!("{it}:0")).is_ok())
+    {
+        let wire = Wire::dial(&format!("{host}:{port}")).await.unwrap();
+        assert_eq!(wire.write(&puts([])).await.unwrap_err().code(), Code::Unauthenticated);
+    }
+}
+
+#[tokio::test]
+async fn a_host_header_stands_in_for_the_authority() {
+    let server = Server::builder().without_listener().start().await.unwrap();
+    let (ours, theirs) = tokio::io::duplex(4096);
+    server.serve_connection(theirs);
+    let (mut sender, connection) = h2::client::handshake(ours).await.unwrap();
+    tokio::spawn(connection);
+    for (host, is_served) in [("proxy.test:443", true), ("proxy.test", false)] {
+        // A request of HTTP/1.1 gets no :authority.
+        let request = http::Request::post(Method::GetShardAssignments.path());
+        let request = request.version(http::Version::HTTP_11).header("host", host).body(());
+        let (response, mut body) = sender.send_request(request.unwrap(), false).unwrap();
+        body.send_data(oxeye_proto::frame::encode(&Empty {}), true).unwrap();
+        let first = response.await.unwrap().into_body().data().await.and_then(Result::ok);
+        let names_host =
+            first.is_some_and(|it| it.windows(host.len()).any(|it| it == host.as_bytes()));
+        assert_eq!(names_host, is_served);
+    }
+}

@@ -93,7 +93,7 @@ async fn an_unread_scan_is_not_read_ahead_blocks_no_writer_and_keeps_its_snapsho
     wire.write(&records(1)).await.unwrap();
     let mut scan = wire.start(Method::RangeScan, &range("", "")).await.unwrap();
     tokio::time::sleep(std::time::Duration::from_secs(1)).await;
-    assert_eq!(metric(&server, "oxeye_server_read_items_total"), 4);
+    assert_eq!(metric(&server, "oxeye_server_read_items_total"), 2);
     wire.write(&records(2)).await.unwrap();
     let chunks = scan.rest::<RangeScanResponse>().await.unwrap();
     let values = chunks.iter().flat_map(|chunk| &chunk.records).map(|it| it.value()[0]);
@@ -107,7 +107,7 @@ async fn an_unread_scan_is_ended_before_its_snapshot_can_fill_the_disk() {
         start(Server::builder().data_dir(directory.path()).cache_size(TINY_CACHE)).await;
     wire.write(&puts((0..4).map(|key| put([key], vec![0; 2 << 20])))).await.unwrap();
     let mut scan = wire.start(Method::RangeScan, &range("", "")).await.unwrap();
-    until(async || metric(&server, "oxeye_server_read_items_total") == 2).await;
+    until(async || metric(&server, "oxeye_server_read_items_total") == 1).await;
     until(async || {
         wire.put(put("filler", [0; TINY_CACHE / 4])).await;
         server.control().open_calls(Method::RangeScan) == 0
@@ -142,7 +142,7 @@ async fn a_write_stream_whose_replies_are_not_read_stops_being_read() {
     let echoed = PutRequest { client_identity: Some(bytes([b'c'; 10_000])), ..put("a", "") };
     (0..1500).for_each(|_| writes.send(&puts([echoed.clone()])));
     tokio::time::sleep(std::time::Duration::from_secs(1)).await;
-    assert!((1024..1300).contains(&metric(&server, "oxeye_server_writes_total")));
+    assert!((800..1100).contains(&metric(&server, "oxeye_server_writes_total")));
     writes.requests.send_data(Bytes::new(), true).unwrap();
     assert_eq!(writes.rest::<WriteResponse>().await.unwrap().len(), 1500);
 }

@@ -1,5 +1,6 @@
 //! Seeded random requests get the model's answers. `OXEYE_SEEDS` sets how many seeds are run.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use bytes::Bytes;
@@ -10,6 +11,7 @@ use oxeye_proto::order;
 use oxeye_server::{KeyOrder, Server};
 use tonic::Code;
 
+use crate::files::tables;
 use crate::model::Model;
 use crate::support::*;
 use crate::wire::Wire;
@@ -64,7 +66,10 @@ impl Run {
     }
 
     fn put(&mut self) -> PutRequest {
-        let mut put = put(self.key(), vec![self.random.u8(..); self.pick(&[0, 1, 20, 900])]);
+        let mut put = put(
+            self.key(),
+            vec![self.random.u8(..); self.pick(&[0, 1, 1, 20, 20, 900, 900, 5000])],
+        );
         put.expected_version_id = self.condition(&put.key);
         if self.one_in(7) {
             put = sequential(self.pick(&["q", "/q/"]), self.random.u64(..12));
@@ -206,6 +211,44 @@ async fn on_disk_the_server_answers_like_the_model_across_checkpoints_and_restar
     for seed in 0..setting("OXEYE_SEEDS", 4) {
         let directory = tempfile::tempdir().unwrap();
         run(1000 + seed, Some(directory.path())).await;
-        assert!(directory.path().join("table.redb").exists());
+        assert!(!tables(directory.path()).is_empty());
+    }
+}
+
+/// Ranges of many keys are erased as a whole, which checkpoints, merges and the cache must follow.
+#[tokio::test]
+async fn large_range_deletes_hide_exactly_what_was_written_before_them() {
+    for seed in 0..setting("OXEYE_SEEDS", 4) / 2 {
+        let (directory, mut random) = (tempfile::tempdir().unwrap(), Rng::with_seed(seed));
+        let builder = || Server::builder().data_dir(directory.path()).cache_size(4 * TINY_CACHE);
+        let (mut server, mut wire) = start(builder()).await;
+        let (mut model, key) = (BTreeMap::new(), |number: u32| bytes(format!("{number:04}")));
+        for step in 0..60_u8 {
+            let keys: Vec<_> = (0..random.usize(1..700)).map(|_| key(random.u32(..1500))).collect();
+            let mut request = puts(keys.iter().map(|key| put(key, [step])));
+            model.extend(keys.into_iter().map(|key| (key, bytes([step]))));
+            if random.bool() {
+                let start = random.u32(..1500);
+                let span = key(start)..key(start + random.u32(..900));
+                model.retain(|key, _| !span.contains(key));
+                request.delete_ranges.push(delete_range(span.start, span.end));
+            }
+            wire.write(&request).await.unwrap();
+            if random.u8(..15) == 0 {
+                server.shutdown().await;
+                (server, wire) = start(builder()).await;
+            }
+            let records = wire.scan(range("", "")).await.into_iter();
+            let found: BTreeMap<_, _> =
+                records.map(|it| (it.key.unwrap(), it.value.unwrap())).collect();
+            assert!(found == model, "seed {seed}, step {step}");
+            for key in (0..20).map(|_| key(random.u32(..1500))) {
+                let gets =
+                    [KeyComparisonType::Equal, KeyComparisonType::Floor].map(|it| get(&key, it));
+                let found = wire.read(0, gets.into()).await.unwrap();
+                assert_eq!(found[0].value.as_ref(), model.get(&key), "seed {seed}, step {step}");
+                assert_eq!(found[1].key.as_ref(), model.range(..=key).next_back().map(|it| it.0));
+            }
+        }
     }
 }

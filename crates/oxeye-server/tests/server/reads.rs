@@ -115,3 +115,21 @@ async fn the_server_names_itself_to_a_get_and_to_no_range() {
     assert_eq!(wire.get(0, "__oxia/oxeye-server").await.value(), b"oxeye");
     assert!(!wire.list(internal_range("", "")).await.contains(&bytes("__oxia/oxeye-server")));
 }
+
+#[tokio::test]
+async fn records_show_with_their_partition_keys_only_to_a_range_that_asks() {
+    for order in ORDERS {
+        let (_server, wire) = start(Server::builder().key_order(order)).await;
+        let placed = |key, by| PutRequest { partition_key: Some(bytes(by)), ..put(key, "v\n") };
+        wire.write(&puts([put("a", "1"), placed("b c", "p/q"), placed("d/e", "")])).await.unwrap();
+        let records = wire.scan(internal_range("__oxia/records/", "__oxia/records/~")).await;
+        let values: Vec<_> = records.iter().map(|record| bytes(record.value())).collect();
+        assert_eq!(values, ["a\n1", "b%20c p%2Fq\nv\n", "d%2Fe \nv\n"]);
+        assert_eq!(records[1].version, wire.get(0, "b c").await.version);
+        let after_first = [records[0].key(), b"\0"].concat();
+        assert_eq!(wire.scan(internal_range(after_first, records[2].key())).await, records[1..2]);
+        let others = wire.list(internal_range("", "")).await;
+        assert!(!others.iter().any(|key| key.starts_with(b"__oxia/records/")));
+        assert!(wire.list(range("__oxia/records/", "")).await.is_empty());
+    }
+}

@@ -111,3 +111,32 @@ async fn every_method_needs_the_token() {
         assert_eq!(code(Method::HealthCheck, Some(header)).await, None);
     }
 }
+
+#[tokio::test]
+async fn new_connections_use_replaced_files_but_never_half_written_ones() {
+    let directory = tempfile::tempdir().unwrap();
+    let paths = ["cert.pem", "key.pem", "ca.pem"].map(|name| directory.path().join(name));
+    let install = |own: &Identity, client: &Identity, parts: usize| {
+        let texts = [own.cert.pem(), own.signing_key.serialize_pem(), client.cert.pem()];
+        for (path, text) in paths.iter().zip(texts) {
+            std::fs::write(path, &text[..text.len() / parts]).unwrap();
+        }
+    };
+    // The clock stands still while a file is being read.
+    let skip_five_seconds = async || {
+        tokio::time::pause();
+        tokio::time::sleep(std::time::Duration::from_secs(5)).await;
+        tokio::time::resume();
+    };
+    let [old, old_client, new, new_client] = [(); 4].map(|()| identity());
+    install(&old, &old_client, 1);
+    let builder = Server::builder().tls_files(&paths[0], &paths[1]).tls_client_ca_file(&paths[2]);
+    let server = builder.start().await.unwrap();
+    install(&new, &new_client, 2);
+    skip_five_seconds().await;
+    assert!(is_served(&server, &old, Some(&old_client)).await);
+    install(&new, &new_client, 1);
+    skip_five_seconds().await;
+    assert!(is_served(&server, &new, Some(&new_client)).await);
+    assert!(!is_served(&server, &new, Some(&old_client)).await);
+}

@@ -55,6 +55,10 @@ pub(crate) async fn until(mut condition: impl AsyncFnMut() -> bool) {
     tokio::time::timeout(Duration::from_secs(120), waiting).await.expect("it never happened");
 }
 
+pub(crate) async fn health(wire: &Wire) -> ServingStatus {
+    wire.unary::<HealthCheckResponse>(Method::HealthCheck, &Empty {}).await.unwrap().status()
+}
+
 pub(crate) fn reason(status: &Status) -> Option<Reason> {
     Refusal::from_status(status, &Default::default()).map(|refusal| refusal.reason)
 }

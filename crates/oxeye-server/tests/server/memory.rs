@@ -1,0 +1,133 @@
+//! The memory for requests and replies.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::future::join_all;
+use oxeye_proto::frame;
+use oxeye_proto::messages::*;
+use oxeye_proto::method::Method;
+use oxeye_server::Server;
+use tokio::time::sleep;
+use tonic::Code;
+
+use crate::support::*;
+use crate::wire::{Call, Wire};
+
+/// A third of it is for large requests, and a third for large replies.
+const BUDGET: usize = 12 << 20;
+const LARGE: usize = 3 << 20;
+const ITEMS_READ: &str = "oxeye_server_read_items_total";
+
+async fn with_large_value() -> (Server, Wire) {
+    let (server, wire) = start(Server::builder().request_memory(BUDGET)).await;
+    wire.write(&puts([put("large", vec![7; LARGE]), put("small", vec![1; 100_000])]))
+        .await
+        .unwrap();
+    (server, wire)
+}
+
+async fn start_get(wire: &Wire) -> Call {
+    let gets = vec![get("large", KeyComparisonType::Equal)];
+    wire.start(Method::Read, &ReadRequest { shard: Some(0), gets }).await.unwrap()
+}
+
+async fn assert_small_calls_go_on(wire: &Wire) {
+    let start = tokio::time::Instant::now();
+    let session = wire.create_session(0, 60_000).await.unwrap();
+    assert!(wire.session(Method::KeepAlive, 0, session).await);
+    assert_eq!(health(wire).await, ServingStatus::Serving);
+    wire.put(put("other", vec![0; 100_000])).await;
+    assert_eq!(wire.get(0, "small").await.value().len(), 100_000);
+    assert_eq!(start.elapsed(), Duration::ZERO);
+}
+
+#[tokio::test(start_paused = true)]
+async fn unread_replies_are_made_only_as_they_fit_and_all_come_once_they_are_read() {
+    let (server, wire) = with_large_value().await;
+    let mut calls = join_all((0..8).map(|_| start_get(&wire))).await;
+    sleep(Duration::from_secs(1)).await;
+    assert_eq!(metric(&server, ITEMS_READ), 1);
+    assert_small_calls_go_on(&wire).await;
+    wire.put(put("written", vec![0; LARGE])).await;
+    for replies in join_all(calls.iter_mut().map(Call::rest::<ReadResponse>)).await {
+        assert_eq!(replies.unwrap()[0].gets[0].value().len(), LARGE);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_reply_that_is_not_read_gives_way_only_when_another_needs_its_memory() {
+    let (server, wire) = with_large_value().await;
+    let mut stalled = start_get(&wire).await;
+    sleep(Duration::from_secs(3600)).await;
+    assert_eq!(server.control().open_calls(Method::Read), 1);
+    assert_eq!(wire.get(0, "large").await.value().len(), LARGE);
+    assert!(stalled.rest::<ReadResponse>().await.is_err());
+}
+
+#[tokio::test(start_paused = true)]
+async fn large_requests_wait_their_turn_and_one_that_stalls_gives_way() {
+    let (_server, wire) = with_large_value().await;
+    let request = puts([put("written", vec![0; LARGE])]);
+    let mut stalled = wire.open(Method::Write, &[]).await.unwrap();
+    stalled.requests.send_data(frame::encode(&request).slice(..1000), false).unwrap();
+    sleep(Duration::from_secs(1)).await;
+    let mut waiting = join_all((0..8).map(|_| wire.start(Method::Write, &request))).await;
+    assert!(waiting[0].as_mut().unwrap().is_quiet().await);
+    assert_small_calls_go_on(&wire).await;
+    for call in waiting {
+        assert!(call.unwrap().error().await.is_none());
+    }
+    assert_eq!(stalled.error().await.unwrap().code(), Code::ResourceExhausted);
+}
+
+#[tokio::test(start_paused = true)]
+async fn waiting_for_memory_is_bounded_in_number_and_time() {
+    let (_server, wire) = with_large_value().await;
+    let mut calls = Vec::new();
+    for _ in 0..200 {
+        let mut call = wire.open(Method::Write, &[]).await.unwrap();
+        call.requests.send_data(Bytes::from_static(&[0, 0, 0x30, 0, 0]), false).unwrap();
+        calls.push(call);
+    }
+    let start = tokio::time::Instant::now();
+    for (index, seconds) in [(199, 0), (100, 30)] {
+        assert_eq!(calls[index].error().await.unwrap().code(), Code::ResourceExhausted);
+        assert_eq!(start.elapsed().as_secs(), seconds);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn many_scans_that_are_read_in_turn_all_advance() {
+    let (_server, wire) = start(Server::builder().request_memory(BUDGET)).await;
+    wire.write(&puts((0..300).map(|key| put(format!("{key:03}"), [0; 10_000])))).await.unwrap();
+    let all = range("", "");
+    let mut scans = join_all((0..30).map(|_| wire.start(Method::RangeScan, &all))).await;
+    sleep(Duration::from_secs(1)).await;
+    let start = tokio::time::Instant::now();
+    for scan in scans.iter_mut().rev() {
+        let chunks = scan.as_mut().unwrap().rest::<RangeScanResponse>().await.unwrap();
+        assert_eq!(chunks.iter().map(|chunk| chunk.records.len()).sum::<usize>(), 300);
+    }
+    assert_eq!(start.elapsed(), Duration::ZERO);
+}
+
+#[tokio::test]
+async fn a_small_request_that_would_decode_to_a_huge_one_is_refused() {
+    let (_server, wire) = start(Server::builder()).await;
+    let secondary_indexes = vec![SecondaryIndex::default(); 1_100_000];
+    let request = puts([PutRequest { secondary_indexes, ..put("a", "") }]);
+    let status = wire.write(&request).await.unwrap_err();
+    assert!(status.message().contains("decode to over 67108864 bytes"), "{status:?}");
+}
+
+#[tokio::test]
+async fn the_end_of_a_session_with_many_long_keys_is_announced_in_several_batches() {
+    let (_server, wire) = start(Server::builder()).await;
+    let session = wire.create_session(0, 300_000).await.unwrap();
+    let key = |number| format!("{number:03}").repeat(20_000);
+    wire.write(&puts((0..300).map(|number| ephemeral(key(number), session)))).await.unwrap();
+    assert!(wire.session(Method::CloseSession, 0, session).await);
+    let batches = wire.stored_batches(0, 1).await;
+    assert_eq!(batches.iter().map(|it| it.notifications.len()).collect::<Vec<_>>(), [280, 20]);
+}
