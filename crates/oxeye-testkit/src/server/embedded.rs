@@ -99,6 +99,7 @@ async fn build(settings: &TestServerBuilder, created: Instant) -> io::Result<Ser
         })
         .without_listener()
         .shards(settings.shards)
+        .namespaces(&settings.namespaces)
         .notifications_enabled(settings.notifications)
         .notifications_retention(settings.retention)
         .key_order(match settings.key_order {

@@ -37,6 +37,7 @@ pub enum KeyOrder {
 pub struct TestServerBuilder {
     network: Network,
     shards: u32,
+    namespaces: Vec<String>,
     key_order: KeyOrder,
     retention: Duration,
     notifications: bool,
@@ -54,6 +55,12 @@ impl TestServerBuilder {
     /// The number of shards, 1 by default. Their ids start at 0.
     pub fn shards(self, shards: u32) -> Self {
         Self { shards, ..self }
+    }
+
+    /// The namespaces, each as `NAME` or `NAME:SHARDS`; `["default"]` by default. Shard ids run on
+    /// from one to the next. This starts oxeye's own server even when `OXIA_BIN` is set.
+    pub fn namespaces(self, namespaces: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { namespaces: namespaces.into_iter().map(Into::into).collect(), ..self.embedded() }
     }
 
     /// The order of the keys.
@@ -109,6 +116,10 @@ impl TestServerBuilder {
 
     /// Starts a scripted [`Cluster`] of `nodes` nodes, always on the embedded server.
     pub async fn start_cluster(self, nodes: usize) -> io::Result<Cluster> {
+        if self.namespaces != ["default"] {
+            let message = "a cluster has only the namespace default";
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, message));
+        }
         let key_order = self.key_order;
         let server = self.embedded().start().await?;
         let is_newer = server.protocol == Protocol::Newer;
@@ -120,7 +131,7 @@ impl TestServerBuilder {
     }
 }
 
-/// A server with the namespace `default`, whose data lasts until it is dropped.
+/// A server whose data lasts until it is dropped.
 ///
 /// It is oxeye's embedded server, or, on loopback, the real `oxia standalone` if the environment
 /// variable `OXIA_BIN` names its binary. The real one needs a clock that is not paused.
@@ -155,6 +166,7 @@ impl TestServer {
         TestServerBuilder {
             network: Network::loopback(),
             shards: 1,
+            namespaces: vec!["default".into()],
             key_order: KeyOrder::default(),
             retention: Duration::from_secs(3600),
             notifications: true,

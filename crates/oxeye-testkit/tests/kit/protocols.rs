@@ -35,3 +35,20 @@ fn a_server_and_a_cluster_answer_in_the_chosen_protocol_also_after_a_restart() {
         });
     }
 }
+
+#[test]
+fn namespaces_outlast_a_restart_and_a_wipe() {
+    run(async |network| {
+        let builder = TestServer::builder().network(&network).namespaces(["default", "broker:2"]);
+        assert!(builder.clone().start_cluster(1).await.is_err());
+        let mut server = builder.start().await.unwrap();
+        server.restart().await.unwrap();
+        server.wipe().await.unwrap();
+        let client = connect(&network, server.address()).await;
+        let request = ShardAssignmentsRequest { namespace: "broker".into() };
+        let call = client.call::<ShardAssignments>(Method::GetShardAssignments, &request);
+        let assignments = call.await.unwrap().next().await.unwrap();
+        let shards = assignments.namespaces["broker"].assignments.iter().map(|it| it.shard);
+        assert_eq!(shards.collect::<Vec<_>>(), [1, 2]);
+    });
+}
