@@ -47,6 +47,7 @@ async fn run(cli: Cli) -> Result<()> {
             run_client(command, &connection, out, stop).await
         }
         Command::Serve(serve) => serve.run(&connection, out, stop).await,
+        Command::Directory(command) => stop.interrupts(command.run(out)).await,
         Command::Doctor => stop.interrupts(doctor::run(&connection, out)).await,
         Command::Perf(perf) => perf.run(&connection, out, stop).await,
         Command::Completions { shell } => out.bytes(&args::completions(shell)),

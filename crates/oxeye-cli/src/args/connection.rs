@@ -124,12 +124,6 @@ impl Connection {
         }
     }
 
-    /// The certificate chain and its key.
-    pub(crate) fn identity(&self) -> Result<Option<(String, String)>> {
-        let read = |(chain, key)| Ok((read_setting(chain)?, read_setting(key)?));
-        self.identity_files()?.map(read).transpose()
-    }
-
     /// Any of the TLS options turns TLS on. The client reads the files again as it connects.
     pub(crate) fn tls(&self) -> Result<Option<Tls>> {
         let (ca, name) = (self.tls_ca.as_ref(), self.tls_server_name.as_ref());

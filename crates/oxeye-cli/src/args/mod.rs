@@ -44,6 +44,8 @@ pub(crate) enum Command {
     Serve(serve::Serve),
     #[command(flatten)]
     Direct(ClientCommand),
+    #[command(flatten)]
+    Directory(serve::DirectoryCommand),
     /// Check the path to every shard, and say what is wrong and what to change
     ///
     /// It writes nothing. Each step may take 5s, unless --request-timeout is given.

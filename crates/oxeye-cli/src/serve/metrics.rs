@@ -13,7 +13,8 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
-const MAX_SCRAPES: usize = 64;
+/// Few, since they take of the file descriptors that the server leaves to its data directory.
+const MAX_SCRAPES: usize = 8;
 const SCRAPE_TIMEOUT: Duration = Duration::from_secs(10);
 /// The wait after a failed accept, as when the process is out of descriptors.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);

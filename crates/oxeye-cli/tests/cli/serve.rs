@@ -79,3 +79,69 @@ async fn metrics_are_served_for_prometheus() {
     assert!(fetch("/").await.starts_with("HTTP/1.1 404"));
     server.stop(Signal::TERM).await.quietly(0);
 }
+
+#[tokio::test]
+async fn each_namespace_has_its_own_records_and_shards() {
+    let mut shell = Shell::without_server();
+    let _server = shell.serve("serve -s 2 --namespaces default,broker:4,bookkeeper").await;
+    for (namespace, shards) in [("default", 2), ("broker", 4), ("bookkeeper", 2)] {
+        shell.ok(&format!("-n {namespace} put /{namespace} 1")).await;
+        assert_eq!(shell.ok(&format!("-n {namespace} list")).await, format!("/{namespace}\n"));
+        assert_eq!(shell.json(&format!("-n {namespace} shards")).await.len(), shards);
+    }
+    shell.run("serve --in-memory --namespaces a,b/c").await.failed(2, "cannot name a namespace");
+}
+
+#[tokio::test]
+async fn idle_connections_leave_the_data_directory_its_descriptors() {
+    let mut shell = Shell::without_server();
+    let script = r#"ulimit -n 64; exec "$0" serve -p 127.0.0.1:0 --cache-size-mb 1"#;
+    let mut server = Running::start(shell.program("sh").args(["-c", script, OXEYE]));
+    shell.address = server.line().await.strip_prefix("listening on ").unwrap().into();
+    let (client, mut idle) = (shell.client().await, Vec::new());
+    client.put("/first", "").await.unwrap();
+    for _ in 0..100 {
+        idle.push(TcpStream::connect(&shell.address).await.unwrap());
+    }
+    assert_eq!(soon(idle[99].read(&mut [0])).await.unwrap(), 0);
+    for key in 0..200 {
+        client.put(format!("/{key}"), vec![0; 100_000]).await.unwrap();
+    }
+    server.stop(Signal::TERM).await.succeeded().told("turning connections away");
+}
+
+#[tokio::test]
+async fn a_running_server_is_backed_up_and_damage_is_verified_and_salvaged() {
+    let mut shell = Shell::without_server();
+    let mut server = shell.serve("serve").await;
+    shell.ok("put /small 1").await;
+    shell.client().await.put("/large", vec![7; 100_000]).await.unwrap();
+    shell.ok("backup oxeye-data copy").await;
+    shell.run("backup oxeye-data copy").await.failed(1, "not empty");
+    shell.run("verify oxeye-data").await.failed(1, "another server has it open");
+    shell.run("verify nowhere").await.failed(1, "nowhere");
+    server.stop(Signal::KILL).await;
+    assert_eq!(shell.ok("verify oxeye-data").await, "read 2 records in default:1\n");
+    assert_eq!(shell.json("verify copy").await[0]["records"], 2);
+
+    let mut table = std::fs::read(shell.path("copy/table-1-1")).unwrap();
+    table[50_000] ^= 1;
+    shell.save("copy/table-1-1", table);
+    for command in ["verify copy", "salvage copy saved"] {
+        let ended = shell.run(command).await;
+        assert_eq!(ended.status, Some(1));
+        assert!(ended.text().contains("damaged: the value of \"/large\" on shard 0 is lost\n"));
+    }
+    let _server = shell.serve("serve --data-dir saved").await;
+    assert_eq!(shell.ok("list").await, "/small\n");
+}
+
+#[tokio::test]
+async fn a_client_reads_the_records_with_their_partition_keys() {
+    let mut shell = Shell::without_server();
+    let _server = shell.serve("serve --in-memory -s 3").await;
+    shell.ok("put /a 1 -p tenant").await;
+    let lines =
+        shell.json("range-scan --internal-keys -s __oxia/records/ -e __oxia/records/~").await;
+    assert_eq!(lines.iter().map(|line| &line["value"]).collect::<Vec<_>>(), ["%2Fa tenant\n1"]);
+}
