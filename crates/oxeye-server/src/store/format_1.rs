@@ -13,11 +13,12 @@ use redb::{BackendError, Database, ReadableDatabase, ReadableTable, ReadableTabl
 use redb::{StorageBackend, TableDefinition};
 
 use super::damage::damaged;
-use super::directory::{Directory, Identity};
+use super::directory::{Directory, FORMAT, Identity};
 use super::entry::Entry;
 use super::file::{DataFile, Files};
 use super::log::{self, LOGS};
-use super::table::{TableName, TableWriter};
+use super::progress::Progress;
+use super::table::{Listing, TableName, TableWriter};
 use crate::catalog::Catalog;
 use crate::lock;
 
@@ -50,6 +51,11 @@ pub(super) struct Contents {
 impl Contents {
     /// Verifies all of it, and changes nothing.
     pub(super) fn open(files: &Files, salt: u64) -> io::Result<Self> {
+        // A migration that was cut short leaves no later transaction than its own.
+        let in_log = Progress::read(files).map_or(0, |(number, _)| number);
+        if in_log.max(Listing::of(files)?.last()) > TableName::COPY.last {
+            return Err(damaged(format_args!("{FORMAT} is older than the other files")));
+        }
         let (mut table, mut generation, mut rows) = (None, 0, 0);
         if files.path.join(TABLE).try_exists()? {
             let file = Overlay::new(files.open_to_read(TABLE)?)?;

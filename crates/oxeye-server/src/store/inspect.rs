@@ -11,7 +11,7 @@ use super::directory::{self, FORMAT, Format, Identity, Unusable};
 use super::file::{DataFile, Files};
 use super::progress::Progress;
 use super::snapshot::Snapshot;
-use super::table::{Listing, Table};
+use super::table::{Listing, Table, TableName};
 use super::{format_1, log};
 use crate::ErrorKind;
 
@@ -64,6 +64,13 @@ impl Inspection {
         let progress = Progress::read(&files);
         // Both files hold the identity, and the progress has a checksum.
         let identity = match (format, &progress) {
+            (Ok(Format::First { .. }), Ok((number, identity)))
+                if *number > TableName::COPY.last =>
+            {
+                let what = format!("{FORMAT} is older than the other files");
+                findings.push(Finding { what, loss: Loss::Nothing });
+                *identity
+            }
             (Ok(Format::First { identity, .. }), _) => {
                 let checked = format_1::Contents::open(&files, identity.salt);
                 findings.extend(checked.err().map(|error| Finding::new(&error, Loss::Unknown)));
@@ -87,13 +94,8 @@ impl Inspection {
             (Err(unusable), _) => return Err(unusable),
         };
         let acknowledged = match progress {
-            Ok((number, owner)) => {
-                if owner == identity {
-                    number
-                } else {
-                    0
-                }
-            }
+            Ok((number, owner)) if owner == identity => number,
+            Ok(_) => 0,
             Err(error) => {
                 findings.push(Finding::new(&error, Loss::Latest));
                 0

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use oxeye_proto::messages::{GetResponse, PutRequest, RangeRequest, WriteRequest};
 use oxeye_proto::method::Method;
-use oxeye_server::{Builder, Server, verify};
+use oxeye_server::{Builder, Server, salvage, verify};
 
 use crate::files::{Files, read_files, write_files};
 use crate::support::*;
@@ -105,6 +105,19 @@ async fn a_migration_survives_a_kill_at_any_step() {
             }
         }
     }
+}
+
+#[tokio::test]
+async fn a_migrated_directory_that_gets_its_old_format_file_back_is_refused_and_salvaged() {
+    let directory = write_files(&sample("1"));
+    builder().data_dir(directory.path()).start().await.unwrap().shutdown().await;
+    let mut files = read_files(directory.path());
+    files.insert("oxeye-format".into(), sample("1")["oxeye-format"].clone());
+    let (directory, saved) = (write_files(&files), tempfile::tempdir().unwrap());
+    let error = builder().data_dir(directory.path()).start().await.unwrap_err();
+    assert!(error.to_string().ends_with("oxeye-format is older than the other files"), "{error}");
+    assert!(!salvage(directory.path(), saved.path()).unwrap().has_loss);
+    assert_whole(saved.path(), "1").await;
 }
 
 #[tokio::test]
