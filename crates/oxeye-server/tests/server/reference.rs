@@ -70,10 +70,9 @@ async fn observe(wire: &Wire) -> Vec<String> {
 }
 
 #[tokio::test]
+#[ignore = "needs OXIA_BIN"]
 async fn internal_keys_raw_bounds_and_chunks_read_as_on_the_real_server() {
-    let Some(binary) = std::env::var_os("OXIA_BIN") else {
-        return eprintln!("skipped: OXIA_BIN is not set");
-    };
+    let binary = std::env::var_os("OXIA_BIN").expect("OXIA_BIN must name Oxia's binary");
     for (order, name) in ORDERS.into_iter().zip(["hierarchical", "natural"]) {
         let directory = tempfile::tempdir().unwrap();
         let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
