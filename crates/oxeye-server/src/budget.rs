@@ -1,9 +1,10 @@
 //! The memory for the requests and replies in progress.
 //!
-//! It has four shares, so that replies which nobody reads hold up no write, and large messages no
+//! It has several shares, so that replies which nobody reads hold up no write, and large messages no
 //! small one. A call takes from them in the order of their fields, so no two wait for each other.
 
-use std::sync::Arc;
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -11,20 +12,25 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot, watch};
 use tokio::time::{sleep, timeout};
 use tonic::Status;
 
-use crate::limits;
+use crate::{limits, lock};
 
 /// A reply of several items grows by at least this much at a time.
 const STEP: usize = 256 << 10;
 
 pub(crate) struct Budget {
-    /// For requests above [`limits::SMALL_MESSAGE_BYTES`], as they were sent.
+    /// For requests as they were sent: up to [`limits::SMALL_MESSAGE_BYTES`], and above.
+    small_requests: Share,
     requests: Share,
-    /// For what such a request, or a smaller one, takes on top once it is decoded.
+    /// For what a request takes on top once it is decoded.
     decoded: Share,
     /// For replies that start with a small item, or with a large one.
     small_replies: Share,
     replies: Share,
-    /// The places for calls that wait with a large request unread.
+    /// For changes that have gone to a table, and stay in memory for a scan that is not read.
+    snapshots: Share,
+    /// What is taken of that for each generation of changes.
+    generations: Mutex<HashMap<u64, Weak<Mutex<OwnedSemaphorePermit>>>>,
+    /// The places for calls that wait with their request unread.
     queue: Semaphore,
     /// How many calls have waited for [`limits::MEMORY_PRESSURE`] and still do.
     pressed: watch::Sender<usize>,
@@ -79,19 +85,32 @@ impl Charge {
 
 impl Budget {
     pub(crate) fn new(bytes: usize) -> Self {
-        let [requests, decoded, small_replies, replies] =
-            [3, 6, 6, 3].map(|part| Share::new(bytes / part));
-        let (queue, pressed) = (Semaphore::new(limits::WAITING_REQUESTS), Default::default());
-        Self { requests, decoded, small_replies, replies, queue, pressed }
+        let share = |sixteenths: usize| Share::new(bytes / 16 * sixteenths);
+        Self {
+            small_requests: share(2),
+            requests: share(4),
+            decoded: share(1),
+            small_replies: share(1),
+            replies: share(4),
+            snapshots: share(4),
+            generations: Mutex::default(),
+            queue: Semaphore::new(limits::WAITING_REQUESTS),
+            pressed: Default::default(),
+        }
     }
 
     /// Waits until a request of `bytes` may be read.
     pub(crate) async fn receive(&self, bytes: usize) -> Result<Charge, Status> {
-        if bytes <= limits::SMALL_MESSAGE_BYTES {
+        if bytes <= limits::FREE_MESSAGE_BYTES {
             return Ok(Charge::default());
         }
+        let is_small = bytes <= limits::SMALL_MESSAGE_BYTES;
+        let share = if is_small { &self.small_requests } else { &self.requests };
+        if let Some(permit) = share.try_take(bytes) {
+            return Ok(Charge(vec![permit]));
+        }
         let _place = self.queue.try_acquire().map_err(|_| exhausted())?;
-        Ok(Charge(vec![self.take(&self.requests, bytes).await?]))
+        Ok(Charge(vec![self.take(share, bytes).await?]))
     }
 
     /// Waits until a request may be decoded into `bytes` more.
@@ -100,6 +119,19 @@ impl Budget {
             charge.0.push(self.take(&self.decoded, bytes).await?);
         }
         Ok(())
+    }
+
+    /// Makes room for `bytes` of one `generation` of changes until the result is dropped, if there
+    /// is any. Those who hold the same generation share that room.
+    pub(crate) fn hold(&self, generation: u64, bytes: usize) -> Option<impl Sized + use<>> {
+        let (share, mut generations) = (&self.snapshots, lock(&self.generations));
+        generations.retain(|_, held| held.strong_count() > 0);
+        let held = generations.get(&generation).and_then(Weak::upgrade);
+        let held = held.or_else(|| Some(Arc::new(Mutex::new(share.try_take(0)?))))?;
+        let lacking = bytes.min(share.size).saturating_sub(lock(&held).num_permits());
+        lock(&held).merge(share.try_take(lacking)?);
+        generations.insert(generation, Arc::downgrade(&held));
+        Some(held)
     }
 
     /// Completes when a peer that is slow to send or take a message of `bytes` must give way: it
@@ -149,7 +181,12 @@ pub(crate) struct Room {
 
 impl Room {
     pub(crate) fn new(budget: Arc<Budget>) -> Self {
-        Self { budget, charge: Charge::default(), granted: limits::FREE_REPLY_BYTES, wanted: None }
+        Self {
+            budget,
+            charge: Charge::default(),
+            granted: limits::FREE_MESSAGE_BYTES,
+            wanted: None,
+        }
     }
 
     /// Whether the reply may grow to `bytes`. A reply that has an item can be sent as it is, so it

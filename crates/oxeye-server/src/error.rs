@@ -2,7 +2,8 @@
 
 use std::fmt;
 
-/// Why a server did not start or has failed, or a data directory cannot be used. The message names the cause.
+/// Why a server did not start or has failed, or a data directory cannot be used. The message names
+/// the cause.
 #[derive(Debug)]
 pub struct Error {
     kind: ErrorKind,

@@ -21,10 +21,10 @@ pub(crate) const LIST_BYTES: usize = 64 << 20;
 pub(crate) const EXPIRY_BATCH_BYTES: usize = 16 << 20;
 /// The possible sizes of the memory for requests and replies.
 pub(crate) const REQUEST_MEMORY: RangeInclusive<u64> = 1 << 20..=64 << 30;
-/// A request up to this size never waits for that memory, and such a reply not behind larger ones.
+/// A request or reply up to this size never waits for that memory behind larger ones.
 pub(crate) const SMALL_MESSAGE_BYTES: usize = 256 << 10;
-/// A reply up to this size never waits for it.
-pub(crate) const FREE_REPLY_BYTES: usize = 16 << 10;
+/// One up to this size never waits for it.
+pub(crate) const FREE_MESSAGE_BYTES: usize = 16 << 10;
 /// The most calls that wait to send a larger request. Their unread bytes must not fill a
 /// connection's window.
 pub(crate) const WAITING_REQUESTS: usize = 192;

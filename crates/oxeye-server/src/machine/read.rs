@@ -289,7 +289,10 @@ impl RangeReader {
             chunk.counted_bytes += pushed.unwrap_or(0);
             let has_most = self.shape == Shape::Records && chunk.items == CHUNK_RECORDS;
             if pushed.is_none() || chunk.is_full() || has_most {
-                self.span.start = pushed.map_or(item.key().to_vec(), |_| successor(item.key()));
+                // Without an item, the next try may be on a later snapshot.
+                if chunk.items > 0 {
+                    self.span.start = pushed.map_or(item.key().to_vec(), |_| successor(item.key()));
+                }
                 chunk.is_last = false;
                 break;
             }

@@ -41,13 +41,16 @@ pub(crate) struct Job {
     _room: OwnedSemaphorePermit,
 }
 
+/// A response as a gRPC frame, with the memory that it holds.
+type Reply = Result<(Bytes, Charge), Status>;
+
 struct Caller {
     shard: Arc<Shard>,
     now: u64,
     chain: Option<Chain>,
     /// The memory of its request.
     charge: Charge,
-    reply: oneshot::Sender<Result<Bytes, Status>>,
+    reply: oneshot::Sender<Reply>,
 }
 
 impl Caller {
@@ -67,8 +70,8 @@ impl Caller {
     fn answer(self, reply: Result<Bytes, Status>) {
         // A reply is large only where its request was, and then takes over that memory.
         let reply = reply.map(|frame| match frame.len() > limits::SMALL_MESSAGE_BYTES {
-            true => self.charge.attach(frame).0,
-            false => frame,
+            true => (frame, self.charge),
+            false => (frame, Charge::default()),
         });
         // A caller that has gone away does not withdraw its write.
         let _ = self.reply.send(reply);
@@ -76,10 +79,10 @@ impl Caller {
 }
 
 /// The promise of a command's response.
-pub(crate) struct Receipt(oneshot::Receiver<Result<Bytes, Status>>);
+pub(crate) struct Receipt(oneshot::Receiver<Reply>);
 
 impl Receipt {
-    pub(crate) async fn reply(self, node: &Node) -> Result<Bytes, Status> {
+    pub(crate) async fn reply(self, node: &Node) -> Reply {
         self.0.await.unwrap_or_else(|_| match node.stopping.is_cancelled() {
             true => Err(closing()),
             false => Err(Status::internal("the server's thread that commits has panicked")),
@@ -94,7 +97,7 @@ impl Node {
         shard: &Arc<Shard>,
         command: Command,
     ) -> Result<Bytes, Status> {
-        self.submit(shard, command, Charge::default(), None).await.reply(self).await
+        Ok(self.submit(shard, command, Charge::default(), None).await.reply(self).await?.0)
     }
 
     /// Waits for room, and fixes the command's place in the order.

@@ -19,7 +19,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tonic::Status;
 
-pub(crate) use self::commit::{Chain, Writer};
+pub(crate) use self::commit::{Chain, Receipt, Writer};
 use self::leases::Leases;
 pub(crate) use self::shard::Shard;
 pub(crate) use self::upkeep::{expire_sessions, trim_notifications};

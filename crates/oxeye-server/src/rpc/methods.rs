@@ -18,7 +18,11 @@ use super::requests::Requests;
 use crate::budget::Room;
 use crate::limits;
 use crate::machine::{Chunk, Command, Gets, Keyspace, RangeReader, Shape, View, validate};
-use crate::node::Chain;
+use crate::node::{Chain, Receipt};
+use crate::store::Snapshot;
+
+/// After this many checkpoints, a snapshot's changes are in memory for its sake alone.
+const OWN_CHECKPOINTS: usize = 2;
 
 pub(super) fn is_known_service(request: &HealthCheckRequest) -> bool {
     matches!(&*request.service, "" | "oxia-readiness")
@@ -42,7 +46,12 @@ pub(super) async fn write(call: &Call<'_>, requests: &mut Requests) -> Result<()
     validate(&request)?;
     let charge = std::mem::take(&mut requests.charge);
     let receipt = call.node.submit(&shard, Command::Write(request), charge, None).await;
-    call.replies.send_frames(receipt.reply(call.node).await?).await
+    answer(call, receipt).await
+}
+
+async fn answer(call: &Call<'_>, receipt: Receipt) -> Result<(), Status> {
+    let (frame, charge) = receipt.reply(call.node).await?;
+    call.replies.send_charged(frame, charge, &call.node.budget).await
 }
 
 /// Reads ahead while earlier writes wait for their sync, so that they can share the next.
@@ -72,7 +81,7 @@ pub(super) async fn write_stream(call: &Call<'_>, requests: &mut Requests) -> Re
     };
     let answering = async {
         while let Some((receipt, _weight)) = receipts.recv().await {
-            call.replies.send_frames(receipt.reply(call.node).await?).await?;
+            answer(call, receipt).await?;
         }
         Ok::<_, Status>(())
     };
@@ -103,14 +112,20 @@ async fn send_chunks<R: Send + 'static>(
     mut reader: R,
     fill: fn(&mut R, View<'_>, &mut Chunk) -> io::Result<()>,
 ) -> Result<(), Status> {
-    let (store, budget) = (call.node.snapshot(), &call.node.budget);
-    let mut chunk = Chunk::new(Room::new(budget.clone()));
+    let (mut store, budget) = (call.node.snapshot(), &call.node.budget);
+    let (mut chunk, mut has_sent) = (Chunk::new(Room::new(budget.clone())), false);
     loop {
         let step =
             move |view: View<'_>| fill(&mut reader, view, &mut chunk).map(|()| (chunk, reader));
         (chunk, reader) = call.node.read(store.clone(), keys, step).await?;
         if chunk.room.is_short() {
-            chunk.room.wait().await?;
+            if has_sent {
+                holding(call, &store, chunk.room.wait()).await?;
+            } else {
+                drop(store);
+                chunk.room.wait().await?;
+                store = call.node.snapshot();
+            }
             continue;
         }
         call.node.counters.items_read.add(chunk.items);
@@ -121,21 +136,35 @@ async fn send_chunks<R: Send + 'static>(
             drop(store);
             return sent.await;
         }
-        tokio::select! {
-            biased;
-            sent = sent => sent?,
-            status = outdated(call) => return Err(status),
-        }
-        chunk = Chunk::new(Room::new(budget.clone()));
+        holding(call, &store, sent).await?;
+        (chunk, has_sent) = (Chunk::new(Room::new(budget.clone())), true);
     }
 }
 
-/// Completes when a snapshot has been held idle for too long.
-async fn outdated(call: &Call<'_>) -> Status {
-    for _ in 0..limits::STALLED_CHECKPOINTS {
-        call.node.checkpointed.notified().await;
+/// Waits for `step`, unless `store` comes to keep too much in memory or on the disk meanwhile.
+async fn holding(
+    call: &Call<'_>,
+    store: &Snapshot,
+    step: impl Future<Output = Result<(), Status>>,
+) -> Result<(), Status> {
+    let checkpoints = async |count| {
+        for _ in 0..count {
+            call.node.checkpointed.notified().await;
+        }
+    };
+    let outdated = async {
+        checkpoints(OWN_CHECKPOINTS).await;
+        if let Some(_room) = call.node.budget.hold(store.generation(), store.changed_bytes()) {
+            checkpoints(limits::STALLED_CHECKPOINTS - OWN_CHECKPOINTS).await;
+        }
+    };
+    tokio::select! {
+        biased;
+        outcome = step => outcome,
+        () = outdated => {
+            Err(Status::aborted("too much was written while the results were not being read"))
+        }
     }
-    Status::aborted("too much was written while the results were not being read")
 }
 
 pub(super) async fn create_session(

@@ -59,6 +59,7 @@ pub(crate) struct Snapshot {
     pub(super) recent_bytes: usize,
     /// Changes that a checkpoint is writing to a table, and their keys.
     pub(super) moving: Option<Arc<(Layer, Sieve)>>,
+    pub(super) moving_bytes: usize,
     pub(super) tables: Option<Arc<Tables>>,
 }
 
@@ -71,6 +72,16 @@ impl Snapshot {
     /// Whether reading can block on a file.
     pub(crate) fn has_table(&self) -> bool {
         !self.tables().is_empty()
+    }
+
+    /// A number that is the same for all states between the starts of two checkpoints.
+    pub(crate) fn generation(&self) -> u64 {
+        self.tables.as_ref().map_or(0, |tables| tables.edition)
+    }
+
+    /// About how much memory its changes take.
+    pub(crate) fn changed_bytes(&self) -> usize {
+        self.recent_bytes + self.moving.as_ref().map_or(0, |_| self.moving_bytes)
     }
 
     pub(super) fn tables(&self) -> &[Arc<Table>] {
@@ -88,7 +99,8 @@ impl Snapshot {
         let tables = (self.tables.as_deref())
             .map(|old| Arc::new(Tables { edition: old.cache.next_edition(), ..old.clone() }));
         let keys = Sieve::of(self.recent.entries.iter().map(Entry::key));
-        Self { moving: Some(Arc::new((self.recent.clone(), keys))), tables, ..Self::default() }
+        let moving = Some(Arc::new((self.recent.clone(), keys)));
+        Self { moving, moving_bytes: self.recent_bytes, tables, ..Self::default() }
     }
 
     /// What deletes is kept only if there may be something below it to hide.

@@ -14,8 +14,8 @@ use tonic::Code;
 use crate::support::*;
 use crate::wire::{Call, Wire};
 
-/// A third of it is for large requests, and a third for large replies.
-const BUDGET: usize = 12 << 20;
+/// A quarter of it each is for large requests, large replies, and the snapshots of unread scans.
+const BUDGET: usize = 16 << 20;
 const LARGE: usize = 3 << 20;
 const ITEMS_READ: &str = "oxeye_server_read_items_total";
 
@@ -94,6 +94,81 @@ async fn waiting_for_memory_is_bounded_in_number_and_time() {
     for (index, seconds) in [(199, 0), (100, 30)] {
         assert_eq!(calls[index].error().await.unwrap().code(), Code::ResourceExhausted);
         assert_eq!(start.elapsed().as_secs(), seconds);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn small_requests_are_bounded_too_and_tiny_ones_still_go_on() {
+    let (_server, wire) = with_large_value().await;
+    let request = puts([put("written", vec![0; 200_000])]);
+    let mut stalled = Vec::new();
+    for _ in 0..10 {
+        let mut call = wire.open(Method::Write, &[]).await.unwrap();
+        call.requests.send_data(frame::encode(&request).slice(..1000), false).unwrap();
+        stalled.push(call);
+    }
+    sleep(Duration::from_secs(1)).await;
+    let mut waiting = wire.start(Method::Write, &request).await.unwrap();
+    assert!(waiting.is_quiet().await);
+    wire.put(put("tiny", "")).await;
+    assert!(waiting.is_quiet().await);
+    assert!(waiting.error().await.is_none());
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_reply_to_a_large_write_gives_way_too() {
+    let (_server, wire) = with_large_value().await;
+    let echoed = PutRequest { client_identity: Some(vec![b'c'; LARGE].into()), ..put("a", "") };
+    let _stalled = wire.start(Method::Write, &puts([echoed])).await.unwrap();
+    sleep(Duration::from_secs(1)).await;
+    assert_eq!(wire.put(put("written", vec![0; LARGE])).await.modifications_count, 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_scan_that_waits_for_its_first_message_holds_no_snapshot() {
+    let (_server, wire) = with_large_value().await;
+    let stalled = start_get(&wire).await;
+    sleep(Duration::from_secs(1)).await;
+    let mut scan = wire.start(Method::RangeScan, &range("", "m")).await.unwrap();
+    assert!(scan.is_quiet().await);
+    wire.put(put("added", "")).await;
+    drop(stalled);
+    let chunks = scan.rest::<RangeScanResponse>().await.unwrap();
+    let keys: Vec<_> = chunks.iter().flat_map(|it| &it.records).map(GetResponse::key).collect();
+    assert_eq!(keys, [b"added", b"large"]);
+}
+
+#[tokio::test]
+async fn unread_scans_keep_only_so_many_old_changes_in_memory() {
+    let directory = tempfile::tempdir().unwrap();
+    let builder = Server::builder().request_memory(BUDGET).cache_size(16 << 20);
+    let (server, wire) = start(builder.data_dir(directory.path())).await;
+    let checkpoint = async || {
+        let done = || metric(&server, "oxeye_server_checkpoints_total");
+        let before = done();
+        wire.put(put("~", vec![0; 6 << 20])).await;
+        until(async || done() > before).await;
+    };
+    let mut scans = Vec::new();
+    // The scans of the first generation share their room, and leave too little for the second.
+    for (value, count) in [(1, 3), (2, 1)] {
+        wire.write(&puts((0..30).map(|key| put([key], vec![value; 100_000])))).await.unwrap();
+        for _ in 0..count {
+            let before = metric(&server, ITEMS_READ);
+            scans.push(wire.start(Method::RangeScan, &range("", "~")).await.unwrap());
+            until(async || metric(&server, ITEMS_READ) > before).await;
+        }
+        checkpoint().await;
+    }
+    while server.control().open_calls(Method::RangeScan) > 3 {
+        assert!(metric(&server, "oxeye_server_checkpoints_total") < 20);
+        checkpoint().await;
+    }
+    assert_eq!(scans.pop().unwrap().error().await.unwrap().code(), Code::Aborted);
+    for mut scan in scans {
+        let chunks = scan.rest::<RangeScanResponse>().await.unwrap();
+        let values = chunks.iter().flat_map(|chunk| &chunk.records).map(|it| it.value()[0]);
+        assert_eq!(values.collect::<Vec<_>>(), [1; 30]);
     }
 }
 
