@@ -170,6 +170,13 @@ fn of_call(kinds: &[ErrorKind], text: &str, path: &Path, attempted: Step) -> Adv
                  address, spelled exactly as it is there, with -a or --authority"
             ),
         )
+    } else if is(ErrorKind::InvalidArgument) && text.contains("authority") {
+        advice(
+            Step::Authority,
+            "the authority that reaches the server is not host:port",
+            "have the proxy pass on the host with its port; in nginx, `grpc_set_header Host \
+             $host:$server_port`",
+        )
     } else if is(ErrorKind::PermissionDenied) {
         advice(
             Step::Token,
@@ -180,7 +187,7 @@ fn of_call(kinds: &[ErrorKind], text: &str, path: &Path, attempted: Step) -> Adv
         advice(
             Step::Assignments,
             format!("there is no namespace {:?}", path.namespace),
-            "check -n and OXIA_NAMESPACE, or create it; a single-node server has only \"default\"",
+            "check -n and OXIA_NAMESPACE, or create it; `oxeye serve` takes --namespaces",
         )
     } else if is(ErrorKind::NotificationsDisabled) {
         advice(

@@ -80,6 +80,10 @@ async fn it_names_an_authority_that_the_cluster_refuses() {
     proxy.new_calls(Method::GetShardAssignments).refuse(refusal);
     let fix = format!("add \"{}\" to allowExtraAuthorities", proxy.address());
     finds(&shell, "", "authority", &fix).await;
+    proxy.lift_all();
+    let refusal = Status::new(Code::InvalidArgument, "oxia: invalid authority: missing port");
+    proxy.new_calls(Method::GetShardAssignments).refuse(refusal);
+    assert_eq!(finds(&shell, "", "authority", "with its port").await.len(), 1);
 }
 
 #[tokio::test]
