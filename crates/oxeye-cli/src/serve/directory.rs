@@ -9,6 +9,7 @@ use serde::Serialize;
 use tokio::task::spawn_blocking;
 
 use crate::output::Output;
+use crate::transfer;
 
 #[derive(Subcommand)]
 pub(crate) enum DirectoryCommand {
@@ -87,7 +88,11 @@ fn print(report: &Report, verb: &str, out: &mut Output) -> Result<()> {
     }
     damage.iter().try_for_each(|line| out.line(format_args!("damaged: {line}")))?;
     match records {
-        Some(count) => out.line(format_args!("{verb} {count} records in {}", namespaces.join(","))),
+        Some(count) => out.line(format_args!(
+            "{verb} {} in {}",
+            transfer::records(*count),
+            namespaces.join(",")
+        )),
         None => out.line("checked a directory of format 1"),
     }
 }

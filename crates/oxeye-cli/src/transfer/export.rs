@@ -5,11 +5,12 @@ use std::collections::HashMap;
 use anyhow::{Context, Result};
 use clap::Args;
 use indicatif::ProgressBar;
-use oxeye::{Client, Key, Record, Scan};
+use oxeye::{Client, Key, Record};
 
 use super::format::Exported;
+use super::stored::Stored;
 use super::{progress, records};
-use crate::args::values::{Maybe, key};
+use crate::args::values::key;
 use crate::output::{Output, tell};
 
 /// Where Oxia keeps the entries of secondary indexes.
@@ -17,8 +18,8 @@ const INDEX_ENTRIES: &str = "__oxia/idx/";
 
 /// Write records to stdout as JSON Lines
 ///
-/// Keys and values are exact. Oxia does not return partition keys or secondary indexes, so an
-/// export has only the shard of each record. Shards are read at slightly different times.
+/// Keys and values are exact. From oxeye's server a record has its partition key, and from Oxia only
+/// its shard. Secondary indexes are left out. Shards are read at slightly different times.
 #[derive(Args)]
 #[command(after_help = "\
 Examples:
@@ -39,13 +40,14 @@ impl Export {
         let (mut count, mut ephemeral) = (0, 0);
         let mut layout = Layout::default();
         layout.learn(client);
-        let mut rows = client.range_scan().maybe(self.prefix, Scan::prefix).await?;
-        let mut next = rows.try_next().await?;
-        while let Some(record) = next {
+        let mut rows = Stored::scan(client, self.prefix).await?;
+        let mut next = rows.next().await?;
+        while let Some((record, partition_key)) = next {
             // A line is marked as the last only once the scan is known to be whole.
-            next = out.flush_while(rows.try_next()).await?.context("the export is incomplete")?;
+            next = out.flush_while(rows.next()).await?.context("the export is incomplete")?;
             out.json(&Exported::new(
                 &record,
+                &partition_key,
                 layout.hashes(&record, client)?,
                 count == 0,
                 next.is_none(),

@@ -7,10 +7,11 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use oxeye::{Key, Record, Value};
 use serde::de::IgnoredAny;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value as Json;
 
-use crate::output::json::RecordLine;
+use super::stored::PartitionKey;
+use crate::output::json::{Field, RecordLine};
 
 const VERSION: u64 = 1;
 
@@ -19,6 +20,11 @@ const VERSION: u64 = 1;
 pub(super) struct Exported<'a> {
     #[serde(flatten)]
     record: RecordLine<'a>,
+    #[serde(flatten)]
+    partition_key: Option<Field<'a>>,
+    /// Null for a record that is known to have none.
+    #[serde(rename = "partition_key", skip_serializing_if = "Option::is_none")]
+    no_partition_key: Option<()>,
     shard_hashes: [u32; 2],
     format: u64,
     #[serde(skip_serializing_if = "Not::not")]
@@ -28,8 +34,20 @@ pub(super) struct Exported<'a> {
 }
 
 impl<'a> Exported<'a> {
-    pub(super) fn new(record: &'a Record, shard_hashes: [u32; 2], first: bool, last: bool) -> Self {
-        Self { record: RecordLine::new(record), shard_hashes, format: VERSION, first, last }
+    pub(super) fn new(
+        record: &'a Record,
+        partition_key: &'a PartitionKey,
+        shard_hashes: [u32; 2],
+        first: bool,
+        last: bool,
+    ) -> Self {
+        let (partition_key, no_partition_key) = match partition_key {
+            PartitionKey::Unknown => (None, None),
+            PartitionKey::None => (None, Some(())),
+            PartitionKey::Some(key) => (Some(Field("partition_key", key)), None),
+        };
+        let record = RecordLine::new(record);
+        Self { record, partition_key, no_partition_key, shard_hashes, format: VERSION, first, last }
     }
 }
 
@@ -39,6 +57,8 @@ pub(super) struct Entry {
     pub(super) key: Key,
     pub(super) value: Value,
     pub(super) partition_key: Option<Key>,
+    /// Whether the line says that the record has none.
+    pub(super) has_no_partition_key: bool,
     pub(super) indexes: Vec<Index>,
     pub(super) ephemeral: bool,
     /// The hashes of the shard that held the record.
@@ -57,8 +77,16 @@ pub(super) struct Index {
 }
 
 /// The fields whose absence would change a record without a word.
-const MEANINGFUL: [&str; 7] =
-    ["key", "key_base64", "value", "value_base64", "partition_key", "indexes", "ephemeral"];
+const MEANINGFUL: [&str; 8] = [
+    "key",
+    "key_base64",
+    "value",
+    "value_base64",
+    "partition_key",
+    "partition_key_base64",
+    "indexes",
+    "ephemeral",
+];
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -67,7 +95,9 @@ struct Fields {
     key_base64: Option<String>,
     value: Option<Json>,
     value_base64: Option<String>,
-    partition_key: Option<String>,
+    #[serde(deserialize_with = "present")]
+    partition_key: Option<Option<String>>,
+    partition_key_base64: Option<String>,
     indexes: Option<Vec<Index>>,
     ephemeral: Option<bool>,
     shard: Option<IgnoredAny>,
@@ -77,6 +107,11 @@ struct Fields {
     last: bool,
     #[serde(flatten)]
     others: BTreeMap<String, IgnoredAny>,
+}
+
+/// Tells a field that is null from one that is left out.
+fn present<'a, D: Deserializer<'a>>(field: D) -> Result<Option<Option<String>>, D::Error> {
+    Option::deserialize(field).map(Some)
 }
 
 /// Reads one line, which may be blank.
@@ -101,10 +136,16 @@ pub(super) fn parse(line: &[u8]) -> Result<Option<Entry>> {
     check_spelling(fields.others.keys())?;
     let origin = fields.shard_hashes.map(|[min, max]| min..=max);
     ensure!(!origin.as_ref().is_some_and(RangeInclusive::is_empty), "\"shard_hashes\" must rise");
+    let has_no_partition_key = fields.partition_key == Some(None);
+    let partition_key = match (fields.partition_key.flatten(), fields.partition_key_base64) {
+        (None, None) => None,
+        (text, base64) => Some(bytes("partition_key", text.map(Json::String), base64)?.into()),
+    };
     Ok(Some(Entry {
         key: bytes("key", fields.key, fields.key_base64)?.into(),
         value: bytes("value", fields.value, fields.value_base64)?.into(),
-        partition_key: fields.partition_key.map(Key::from),
+        partition_key,
+        has_no_partition_key,
         indexes: fields.indexes.unwrap_or_default(),
         ephemeral: fields.ephemeral.unwrap_or_default(),
         origin,

@@ -5,6 +5,7 @@ mod format;
 mod import;
 mod placement;
 mod source;
+mod stored;
 
 pub(crate) use export::Export;
 pub(crate) use import::Import;
@@ -18,6 +19,6 @@ fn progress(length: Option<u64>, template: &str) -> ProgressBar {
 }
 
 /// `1 record`, `2 records`.
-fn records(count: u64) -> String {
+pub(crate) fn records(count: u64) -> String {
     format!("{count} record{}", if count == 1 { "" } else { "s" })
 }

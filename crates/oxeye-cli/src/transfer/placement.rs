@@ -1,7 +1,7 @@
 //! Which shard an imported record goes to.
 //!
 //! Readers look for a record by the hash of its partition key, or of its key if it has none. An
-//! export cannot say which, only that this hash lies in the range of the record's shard.
+//! export from Oxia cannot say which, only that this hash lies in the range of the record's shard.
 
 use std::ops::RangeInclusive;
 
@@ -52,10 +52,11 @@ fn queue_of(key: &[u8]) -> Option<Key> {
 }
 
 fn place_without_partition_key(entry: &Entry, shards: &[Shard]) -> Placement {
+    let unproven = if entry.has_no_partition_key { Placement::Routed } else { Placement::Unsure };
     let Some(origin) = &entry.origin else {
         return match shards.len() {
             2.. if is_in_sequence(&entry.key) => Placement::Displaced,
-            2.. if entry.from_store => Placement::Unsure,
+            2.. if entry.from_store => unproven,
             _ => Placement::Routed,
         };
     };
@@ -66,7 +67,7 @@ fn place_without_partition_key(entry: &Entry, shards: &[Shard]) -> Placement {
         Some(heir) if heir.owns(&entry.key) => Placement::Routed,
         Some(heir) => Placement::Pinned(heir.id),
         None if origin.contains(&Shard::hash(&entry.key)) && !is_in_sequence(&entry.key) => {
-            Placement::Unsure
+            unproven
         }
         None => Placement::Displaced,
     }

@@ -135,13 +135,3 @@ async fn a_running_server_is_backed_up_and_damage_is_verified_and_salvaged() {
     let _server = shell.serve("serve --data-dir saved").await;
     assert_eq!(shell.ok("list").await, "/small\n");
 }
-
-#[tokio::test]
-async fn a_client_reads_the_records_with_their_partition_keys() {
-    let mut shell = Shell::without_server();
-    let _server = shell.serve("serve --in-memory -s 3").await;
-    shell.ok("put /a 1 -p tenant").await;
-    let lines =
-        shell.json("range-scan --internal-keys -s __oxia/records/ -e __oxia/records/~").await;
-    assert_eq!(lines.iter().map(|line| &line["value"]).collect::<Vec<_>>(), ["%2Fa tenant\n1"]);
-}

@@ -1,7 +1,7 @@
 //! `export` and `import`.
 
 use oxeye::{Client, Key, Value};
-use oxeye_testkit::{Code, Method, Proxy};
+use oxeye_testkit::{Code, Method, Proxy, TestServer};
 use tokio::io::AsyncWriteExt;
 
 use crate::support::*;
@@ -13,6 +13,16 @@ async fn contents(client: &Client) -> Vec<(Key, Value)> {
 
 async fn copy(from: &Shell, to: &Shell, options: &str) -> Ended {
     to.feed(&format!("import {options}"), from.run("export").await.succeeded().stdout).await
+}
+
+/// Oxia tells no partition keys.
+async fn copy_as_from_oxia(from: &Shell, to: &Shell, options: &str) -> Ended {
+    let without_partition_key = |mut line: Json| {
+        line.as_object_mut().unwrap().remove("partition_key");
+        format!("{line}\n")
+    };
+    let lines: String = from.json("export").await.into_iter().map(without_partition_key).collect();
+    to.feed(&format!("import {options}"), lines).await
 }
 
 /// Twenty records under the partition key `p`.
@@ -78,12 +88,49 @@ async fn every_line_of_an_export_is_a_record_with_the_format_and_its_shard() {
 }
 
 #[tokio::test]
+async fn from_our_server_every_record_keeps_its_partition_key_in_any_layout() {
+    let source = TestServer::builder().embedded().start().await.unwrap();
+    let (from, (_target, to)) = (Shell::at(source.address()), stage(4).await);
+    let (source, target) = (from.client().await, to.client().await);
+    let odd: [&[u8]; 3] = [b"", b"a b%20\n", b"\xff\0"];
+    fill_partition(&source).await;
+    fill(&source, 20, "v").await;
+    for bytes in odd {
+        source.put([b"/odd ", bytes].concat(), bytes).partition_key(bytes).await.unwrap();
+    }
+    assert_eq!(copy(&from, &to, "").await.succeeded().stderr, "imported: 43 records\n");
+    assert_eq!(found_in_partition(&to).await, 20);
+    assert!(target.get("/fill/7").await.unwrap().is_some());
+    for bytes in odd {
+        let found = target.get([b"/odd ", bytes].concat()).partition_key(bytes).await.unwrap();
+        assert_eq!(found.unwrap().value, bytes);
+    }
+    for (prefix, partition_key) in [("/pl", json!("p")), ("/fill/", Json::Null)] {
+        let lines = from.json(&format!("export --prefix {prefix}")).await;
+        let told: Vec<_> = lines.iter().map(|line| line.get("partition_key")).collect();
+        assert_eq!(told, [Some(&partition_key); 20]);
+    }
+}
+
+#[tokio::test]
+async fn where_internal_keys_are_kept_back_an_export_is_whole_and_claims_no_partition_key() {
+    let (server, shell) = stage(1).await;
+    fill_partition(&shell.client().await).await;
+    for keep_back in [Proxy::deny_internal_keys, Proxy::hide_internal_keys] {
+        let proxy = Proxy::start(&server).unwrap();
+        keep_back(&proxy);
+        let lines = Shell::at(proxy.address()).json("export").await;
+        assert!(lines.len() == 20 && lines.iter().all(|line| line.get("partition_key").is_none()));
+    }
+}
+
+#[tokio::test]
 async fn records_placed_by_a_partition_key_keep_their_shard_where_the_layout_allows() {
     let (_source, from) = stage(4).await;
     fill_partition(&from.client().await).await;
     for shards in [4, 2] {
         let (_target, to) = stage(shards).await;
-        let ended = copy(&from, &to, "").await.succeeded().told("kept the shard");
+        let ended = copy_as_from_oxia(&from, &to, "").await.succeeded().told("kept the shard");
         assert!(!ended.stderr.contains("warning"));
         assert_eq!(found_in_partition(&to).await, 20);
     }
@@ -93,13 +140,17 @@ async fn records_placed_by_a_partition_key_keep_their_shard_where_the_layout_all
 async fn in_another_layout_they_get_a_warning_and_a_way_out() {
     let ((_a, from), (_b, to)) = (stage(3).await, stage(7).await);
     fill_partition(&from.client().await).await;
-    let rehearsal = copy(&from, &to, "--dry-run").await.succeeded().told("would import: 20");
+    let rehearsal =
+        copy_as_from_oxia(&from, &to, "--dry-run").await.succeeded().told("would import: 20");
     rehearsal
         .told("warning: the shards differ")
         .told("the first is \"/placed/")
         .told("--partition-key");
     assert_eq!(to.ok("list").await, "");
-    copy(&from, &to, "-p p").await.succeeded().told("note: 20 records went by --partition-key");
+    copy_as_from_oxia(&from, &to, "-p p")
+        .await
+        .succeeded()
+        .told("note: 20 records went by --partition-key");
     assert_eq!(found_in_partition(&to).await, 20);
 }
 
@@ -107,9 +158,17 @@ async fn in_another_layout_they_get_a_warning_and_a_way_out() {
 async fn from_one_shard_where_nothing_shows_a_partition_key_it_says_so() {
     let ((_a, from), (_b, to)) = (stage(1).await, stage(3).await);
     fill_partition(&from.client().await).await;
-    copy(&from, &to, "").await.succeeded().told("20 records went by key").told("cannot tell");
+    copy_as_from_oxia(&from, &to, "")
+        .await
+        .succeeded()
+        .told("20 records went by key")
+        .told("cannot tell");
     from.ok("put /q x -p p -d 1").await;
-    copy(&from, &to, "").await.succeeded().told("warning:").told("/q-00000000000000000001");
+    copy_as_from_oxia(&from, &to, "")
+        .await
+        .succeeded()
+        .told("warning:")
+        .told("/q-00000000000000000001");
 }
 
 #[tokio::test]
@@ -118,9 +177,9 @@ async fn one_key_from_two_shards_is_never_merged_without_a_word() {
     // These two hash to different halves.
     from.ok("put /twin 1 -p foo").await;
     from.ok("put /twin 2 -p bar").await;
-    copy(&from, &same, "").await.succeeded();
+    copy_as_from_oxia(&from, &same, "").await.succeeded();
     assert_eq!(same.ok("get /twin -p foo").await + &same.ok("get /twin -p bar").await, "1\n2\n");
-    copy(&from, &single, "").await.failed(1, "line 2: it would overwrite line 1");
+    copy_as_from_oxia(&from, &single, "").await.failed(1, "line 2: it would overwrite line 1");
 }
 
 #[tokio::test]
@@ -203,7 +262,10 @@ async fn a_partition_key_that_cannot_have_placed_a_record_is_refused() {
     let ((_a, from), (_b, to)) = (stage(2).await, stage(3).await);
     // These two hash to different halves.
     from.ok("put /a 1 -p foo").await;
-    copy(&from, &to, "-p bar").await.failed(1, "line 1: ").told("not written with the partition");
+    copy_as_from_oxia(&from, &to, "-p bar")
+        .await
+        .failed(1, "line 1: ")
+        .told("not written with the partition");
     assert_eq!(to.ok("list").await, "");
 }
 
@@ -218,7 +280,7 @@ async fn fencing_tokens_go_on_rising_in_another_layout() {
     for name in ["a", "b-1", "c/d"] {
         before.push((name, token(&from, name).await));
     }
-    let ended = copy(&from, &to, "").await.succeeded();
+    let ended = copy_as_from_oxia(&from, &to, "").await.succeeded();
     assert!(ended.stderr.starts_with("imported: ") || ended.stderr.starts_with("note: skipped"));
     for (name, old) in before {
         assert!(token(&to, name).await > old, "{name}");

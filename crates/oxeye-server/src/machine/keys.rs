@@ -96,6 +96,20 @@ impl Keyspace {
         starting_with(self.before(prefix))
     }
 
+    /// A bound below every key that starts with `prefix`, on any level.
+    pub(crate) fn lowest_with(self, prefix: &[u8]) -> Vec<u8> {
+        match self.order {
+            KeyOrder::Natural => self.before(prefix),
+            KeyOrder::Hierarchical => self.records().start,
+        }
+    }
+
+    /// Whether `stored` lies among the keys of its level that start with `prefix`.
+    pub(crate) fn is_among(self, prefix: &[u8], stored: &[u8]) -> bool {
+        let head = if self.order == KeyOrder::Natural { PREFIX } else { PREFIX + LEVEL };
+        stored[head..].starts_with(&self.before(prefix)[head..])
+    }
+
     /// The keys that start with `prefix` on the level that a walk in `direction` reaches next,
     /// coming from `stored`, which is not one of them. The natural order has no levels.
     pub(crate) fn next_level(

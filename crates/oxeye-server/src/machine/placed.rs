@@ -1,8 +1,9 @@
 //! The records again, each with its partition key, as a range of internal keys that is not stored.
 //!
-//! A key there is [`RECORDS`] and the record's place in the order, in hexadecimal. Its value is
-//! the record's key and, after a space, its partition key if it has one, both percent-escaped;
-//! then a line feed and the record's value. Only a range that starts among these keys sees them.
+//! A key there is [`RECORDS`], any prefix of the record's key, a `-`, and the record's place in the
+//! order, both in hexadecimal. Its value is the record's key and, after a space, its partition key
+//! if it has one, both percent-escaped; then a line feed and the record's value. Only a range that
+//! starts among these keys sees them, and only those with the prefix that its start names.
 
 use bytes::Bytes;
 use oxeye_proto::internal::{RECORDS, escape};
@@ -10,12 +11,13 @@ use oxeye_proto::messages::RangeRequest;
 
 use super::Keyspace;
 use super::record::Record;
-use crate::store::Span;
+use crate::store::{Direction, Span};
 
 const DIGITS: &[u8; 16] = b"0123456789abcdef";
 
 /// The range of such keys that is asked for.
 pub(super) struct Placed {
+    prefix: Vec<u8>,
     start: Bytes,
     end: Bytes,
     end_inclusive: bool,
@@ -24,29 +26,47 @@ pub(super) struct Placed {
 impl Placed {
     /// Also returns the records that can be in the range.
     pub(super) fn of(keys: Keyspace, request: &RangeRequest) -> Option<(Self, Span)> {
+        if !request.include_internal_keys || request.secondary_index_name.is_some() {
+            return None;
+        }
         let digits = request.start_inclusive.strip_prefix(RECORDS.as_bytes())?;
-        let digit = |byte| DIGITS.iter().position(|&digit| digit == byte);
-        let place = digits.as_chunks().0.iter();
-        let mut span = keys.records();
-        span.start
-            .extend(place.map_while(|&[high, low]| Some((digit(high)? * 16 + digit(low)?) as u8)));
+        let (prefix, mut span): (Vec<_>, _) = (from_hex(digits).collect(), keys.records());
+        span.start.extend(from_hex(digits[2 * prefix.len()..].strip_prefix(b"-")?));
+        span.start = span.start.max(keys.lowest_with(&prefix));
         let (start, end) = (request.start_inclusive.clone(), request.end_exclusive.clone());
-        let placed = Self { start, end, end_inclusive: request.end_inclusive };
-        (request.include_internal_keys && request.secondary_index_name.is_none())
-            .then_some((placed, span))
+        Some((Self { prefix, start, end, end_inclusive: request.end_inclusive }, span))
+    }
+
+    /// Where to go on, if the record at `stored` and those next to it lack the prefix.
+    pub(super) fn leap(&self, keys: Keyspace, stored: &[u8]) -> Option<Vec<u8>> {
+        if keys.is_among(&self.prefix, stored) {
+            return None;
+        }
+        let next = keys.next_level(&self.prefix, stored, Direction::Up);
+        Some(next.map_or(keys.records().end, |level| level.start))
     }
 
     /// The key that shows the record at `stored`, if that is in the range.
     pub(super) fn key(&self, keys: Keyspace, stored: &[u8]) -> Option<Vec<u8>> {
-        let place = stored[keys.records().start.len()..].iter();
-        let digits =
-            place.flat_map(|byte| [byte >> 4, byte & 15].map(|it| DIGITS[usize::from(it)]));
-        let key: Vec<_> = RECORDS.bytes().chain(digits).collect();
+        let (prefix, place) = (to_hex(&self.prefix), to_hex(&stored[keys.records().start.len()..]));
+        let key: Vec<_> = RECORDS.bytes().chain(prefix).chain([b'-']).chain(place).collect();
         let to_end = keys.order.compare(&key, &self.end);
-        let is_within =
+        let is_below_end =
             if self.end_inclusive { to_end.is_le() } else { self.end.is_empty() || to_end.is_lt() };
-        (is_within && keys.order.compare(&key, &self.start).is_ge()).then_some(key)
+        let is_within = is_below_end && keys.order.compare(&key, &self.start).is_ge();
+        (is_within && keys.original(stored).starts_with(&self.prefix)).then_some(key)
     }
+}
+
+fn to_hex(bytes: &[u8]) -> impl Iterator<Item = u8> {
+    bytes.iter().flat_map(|byte| [byte >> 4, byte & 15].map(|it| DIGITS[usize::from(it)]))
+}
+
+/// Stops at the first pair that is not of digits.
+fn from_hex(digits: &[u8]) -> impl Iterator<Item = u8> {
+    let digit = |byte| DIGITS.iter().position(|&digit| digit == byte);
+    let pairs = digits.as_chunks().0.iter();
+    pairs.map_while(move |&[high, low]| Some((digit(high)? * 16 + digit(low)?) as u8))
 }
 
 /// What comes before the record's value.

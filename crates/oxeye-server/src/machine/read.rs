@@ -261,8 +261,14 @@ impl RangeReader {
 
     pub(crate) fn fill(&mut self, view: View<'_>, chunk: &mut Chunk) -> io::Result<()> {
         chunk.is_last = true;
-        for item in view.store.scan(&self.span, Direction::Up) {
-            let item = item?;
+        let mut items = view.store.scan(&self.span, Direction::Up);
+        while let Some(item) = items.next().transpose()? {
+            if let Source::Placed(placed) = &self.source
+                && let Some(start) = placed.leap(view.keys, item.key())
+            {
+                items = view.store.scan(&(start..self.span.end.clone()), Direction::Up);
+                continue;
+            }
             let key = match &self.source {
                 Source::Themselves => Some(view.keys.original(item.key())),
                 Source::Index(name) => index::parse(view, name, item.key()).map(|it| it.primary),

@@ -122,7 +122,7 @@ async fn records_show_with_their_partition_keys_only_to_a_range_that_asks() {
         let (_server, wire) = start(Server::builder().key_order(order)).await;
         let placed = |key, by| PutRequest { partition_key: Some(bytes(by)), ..put(key, "v\n") };
         wire.write(&puts([put("a", "1"), placed("b c", "p/q"), placed("d/e", "")])).await.unwrap();
-        let records = wire.scan(internal_range("__oxia/records/", "__oxia/records/~")).await;
+        let records = wire.scan(internal_range("__oxia/records/-", "__oxia/records/.")).await;
         let values: Vec<_> = records.iter().map(|record| bytes(record.value())).collect();
         assert_eq!(values, ["a\n1", "b%20c p%2Fq\nv\n", "d%2Fe \nv\n"]);
         assert_eq!(records[1].version, wire.get(0, "b c").await.version);
@@ -130,6 +130,28 @@ async fn records_show_with_their_partition_keys_only_to_a_range_that_asks() {
         assert_eq!(wire.scan(internal_range(after_first, records[2].key())).await, records[1..2]);
         let others = wire.list(internal_range("", "")).await;
         assert!(!others.iter().any(|key| key.starts_with(b"__oxia/records/")));
-        assert!(wire.list(range("__oxia/records/", "")).await.is_empty());
+        assert!(wire.list(range("__oxia/records/-", "")).await.is_empty());
+    }
+}
+
+#[tokio::test]
+async fn records_with_their_partition_keys_are_picked_by_any_prefix() {
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut word = |most| -> Vec<u8> {
+        (0..random.usize(..=most)).map(|_| random.choice(*b"ab//\0\xFF").unwrap()).collect()
+    };
+    for order in ORDERS {
+        let (_server, wire) = start(Server::builder().key_order(order)).await;
+        wire.write(&puts((0..300).map(|_| put(word(5), "")))).await.unwrap();
+        let keys = wire.list(range("", "")).await;
+        for prefix in (0..100).map(|_| word(3)).chain([b"__oxia/".into()]) {
+            let digits: String = prefix.iter().map(|byte| format!("{byte:02x}")).collect();
+            let [start, end] = ['-', '.'].map(|mark| format!("__oxia/records/{digits}{mark}"));
+            let found = wire.scan(internal_range(start, end)).await.into_iter();
+            let found =
+                found.map(|it| oxeye_proto::internal::unescape(it.value().trim_ascii_end()));
+            let wanted = keys.iter().filter(|key| key.starts_with(&prefix)).map(|key| key.to_vec());
+            assert_eq!(found.collect::<Vec<_>>(), wanted.collect::<Vec<_>>(), "{prefix:?}");
+        }
     }
 }
