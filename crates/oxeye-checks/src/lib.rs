@@ -12,6 +12,8 @@ pages! {
     readme "README.md"
     getting_started "docs/getting-started.md"
     client "docs/client.md"
+    subscriptions "docs/subscriptions.md"
+    recipes "docs/recipes.md"
     server "docs/server.md"
     cluster "docs/cluster.md"
 }

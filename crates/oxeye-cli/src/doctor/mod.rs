@@ -170,9 +170,9 @@ impl Visit {
             false => Finding::ok(Step::Subscription, "it opens, and its position can be checked"),
             true => Finding::warning(
                 Step::Subscription,
-                "it opens, but its position cannot be checked: silence is found only at the \
-                 maximum age, and lost history is not reported",
-                "let this client read the keys under __oxia/, or lower --subscription-max-age",
+                "it opens, but the server's internal keys are withheld: gaps are more frequent, and \
+                 reads of indexes fail",
+                "let this client read the keys under __oxia/",
             ),
         })
     }

@@ -87,8 +87,9 @@ async fn it_names_an_authority_that_the_cluster_refuses() {
 }
 
 #[tokio::test]
+#[ignore = "needs OXIA_BIN"]
 async fn it_names_a_proxy_that_is_missing_from_a_real_clusters_authorities() {
-    let Some(builder) = RealCluster::builder() else { return };
+    let builder = RealCluster::builder();
     let cluster = builder.start().await.unwrap();
     let proxy = Proxy::start_for(&Network::loopback(), cluster.address()).unwrap();
     let fix = format!("add \"{}\" to allowExtraAuthorities", proxy.address());

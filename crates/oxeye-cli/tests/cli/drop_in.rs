@@ -11,8 +11,8 @@ use crate::support::*;
 struct Oxia(PathBuf);
 
 impl Oxia {
-    fn find() -> Option<Self> {
-        needs("OXIA_BIN").map(Self)
+    fn find() -> Self {
+        Self(needs("OXIA_BIN"))
     }
 
     fn command(&self, shell: &Shell, arguments: &str) -> tokio::process::Command {
@@ -71,8 +71,9 @@ const SCRIPT: &str = "
     range-scan -v";
 
 #[tokio::test]
+#[ignore = "needs OXIA_BIN"]
 async fn a_script_prints_the_same_with_either_program_on_either_server() {
-    let Some(oxia) = Oxia::find() else { return };
+    let oxia = Oxia::find();
     let embedded = || TestServer::builder().shards(3).embedded().start();
     let (first, second) = (embedded().await.unwrap(), embedded().await.unwrap());
     let ((_a, reference), (_b, ours_on_real)) = (stage(3).await, stage(3).await);
@@ -100,8 +101,9 @@ async fn a_script_prints_the_same_with_either_program_on_either_server() {
 }
 
 #[tokio::test]
+#[ignore = "needs OXIA_BIN"]
 async fn the_version_line_is_the_same_to_the_byte_in_any_time_zone() {
-    let Some(oxia) = Oxia::find() else { return };
+    let oxia = Oxia::find();
     let (_server, shell) = stage(1).await;
     let owner = shell.client().await;
     owner.put("/a", "1").await.unwrap();
@@ -114,8 +116,9 @@ async fn the_version_line_is_the_same_to_the_byte_in_any_time_zone() {
 }
 
 #[tokio::test]
+#[ignore = "needs OXIA_BIN"]
 async fn every_flag_in_oxias_help_is_accepted() {
-    let Some(Oxia(oxia)) = Oxia::find() else { return };
+    let Oxia(oxia) = Oxia::find();
     let shell = Shell::without_server();
     let clients = "put get delete delete-range list range-scan notifications sequence-updates";
     let clients = clients.split(' ').map(|name| format!("client {name}"));
@@ -142,8 +145,9 @@ async fn every_flag_in_oxias_help_is_accepted() {
 }
 
 #[tokio::test]
+#[ignore = "needs OXIA_BIN"]
 async fn r34_each_program_finds_and_deletes_what_the_other_writes() {
-    let Some(oxia) = Oxia::find() else { return };
+    let oxia = Oxia::find();
     for builder in [TestServer::builder().shards(3).embedded(), TestServer::builder().shards(10)] {
         let server = builder.start().await.unwrap();
         let shell = Shell::at(server.address());
@@ -162,8 +166,9 @@ async fn r34_each_program_finds_and_deletes_what_the_other_writes() {
 }
 
 #[tokio::test]
+#[ignore = "needs OXIA_BIN"]
 async fn oxias_subscriptions_work_on_our_server() {
-    let Some(oxia) = Oxia::find() else { return };
+    let oxia = Oxia::find();
     let server = TestServer::builder().embedded().start().await.unwrap();
     let shell = Shell::at(server.address());
     for command in ["notifications", "sequence-updates /q -p p"] {

@@ -140,15 +140,15 @@ impl EnvoyBuilder {
 }
 
 impl Envoy {
-    /// The default settings. Without `ENVOY_BIN` there are none, and it says that the test skips.
-    pub fn builder() -> Option<EnvoyBuilder> {
-        Some(EnvoyBuilder {
-            binary: super::needs("ENVOY_BIN")?,
+    /// The default settings. Panics without `ENVOY_BIN`.
+    pub fn builder() -> EnvoyBuilder {
+        EnvoyBuilder {
+            binary: super::needs("ENVOY_BIN"),
             pooling: Pooling::default(),
             route_timeout: Duration::ZERO,
             stream_idle_timeout: None,
             upstream_keepalive: None,
-        })
+        }
     }
 
     /// The `host:port` that clients connect to.

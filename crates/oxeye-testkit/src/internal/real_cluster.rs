@@ -113,16 +113,16 @@ impl RealClusterBuilder {
 }
 
 impl RealCluster {
-    /// The default settings. Without `OXIA_BIN` there are none, and it says that the test skips.
-    pub fn builder() -> Option<RealClusterBuilder> {
-        Some(RealClusterBuilder {
-            binary: super::needs("OXIA_BIN")?,
+    /// The default settings. Panics without `OXIA_BIN`.
+    pub fn builder() -> RealClusterBuilder {
+        RealClusterBuilder {
+            binary: super::needs("OXIA_BIN"),
             shards: 2,
             authorities: Vec::new(),
             arguments: Vec::new(),
             server_config: None,
             tls: false,
-        })
+        }
     }
 
     /// The client address of each node.

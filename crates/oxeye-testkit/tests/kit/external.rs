@@ -8,8 +8,9 @@ use oxeye_testkit::{End, Network, TestServer};
 use crate::support::{connect, is_silent, subscribe};
 
 #[tokio::test]
+#[ignore = "needs ENVOY_BIN"]
 async fn envoy_falls_silent_as_far_as_it_pools_a_forgotten_connection() {
-    let Some(builder) = Envoy::builder() else { return };
+    let builder = Envoy::builder();
     let (network, server) = (Network::loopback(), TestServer::start().await.unwrap());
     for (pooling, same_works, new_works) in [
         (Pooling::PerCall, true, true),
@@ -33,8 +34,9 @@ async fn envoy_falls_silent_as_far_as_it_pools_a_forgotten_connection() {
 }
 
 #[tokio::test]
+#[ignore = "needs ENVOY_BIN"]
 async fn envoy_cuts_a_call_at_its_route_timeout() {
-    let Some(builder) = Envoy::builder() else { return };
+    let builder = Envoy::builder();
     let server = TestServer::start().await.unwrap();
     let builder = builder.route_timeout(Duration::from_millis(300));
     let envoy = builder.start(server.address()).await.unwrap();
@@ -44,8 +46,9 @@ async fn envoy_cuts_a_call_at_its_route_timeout() {
 }
 
 #[tokio::test]
+#[ignore = "needs OXIA_BIN"]
 async fn a_real_cluster_splits_a_shard_and_replaces_a_killed_leader() {
-    let Some(builder) = RealCluster::builder() else { return };
+    let builder = RealCluster::builder();
     let config = "scheduler: {checksum: {interval: 1s}}";
     let mut cluster = builder.server_config(config).start().await.unwrap();
     let (left, right) = cluster.split(1).await.unwrap();

@@ -1,4 +1,4 @@
-//! A mirror and a lock on a real three-node cluster. Without `OXIA_BIN` these tests skip.
+//! A mirror and a lock on a real three-node cluster.
 
 use std::sync::{Arc, Mutex};
 
@@ -34,11 +34,11 @@ struct Holders {
 struct Load(JoinSet<()>, CancellationToken);
 
 impl Trial {
-    async fn start(shards: usize) -> Option<Self> {
-        let cluster = RealCluster::builder()?.shards(shards).start().await.unwrap();
+    async fn start(shards: usize) -> Self {
+        let cluster = RealCluster::builder().shards(shards).start().await.unwrap();
         let client = Client::connect(cluster.addresses().join(",")).await.unwrap();
         let mirror = client.mirror("/m/").await.unwrap();
-        Some(Self { cluster, client, mirror, holders: Arc::default() })
+        Self { cluster, client, mirror, holders: Arc::default() }
     }
 
     async fn connect(&self) -> Client {
@@ -107,8 +107,9 @@ async fn contend(client: Client, holders: Arc<Holders>, stop: CancellationToken)
 }
 
 #[tokio::test]
+#[ignore = "needs OXIA_BIN"]
 async fn through_a_killed_and_a_frozen_leader_the_mirror_is_exact_and_tokens_rise() {
-    let Some(mut trial) = Trial::start(2).await else { return };
+    let mut trial = Trial::start(2).await;
     let (load, shard) = (trial.load().await, trial.lock_shard());
     let frozen = trial.cluster.leader(shard).await.unwrap();
     trial.cluster.pause(frozen).unwrap();
@@ -123,24 +124,27 @@ async fn through_a_killed_and_a_frozen_leader_the_mirror_is_exact_and_tokens_ris
 }
 
 #[tokio::test]
+#[ignore = "needs OXIA_BIN"]
 async fn through_a_busy_split_the_mirror_is_exact_and_tokens_rise() {
-    let Some(mut trial) = Trial::start(1).await else { return };
+    let mut trial = Trial::start(1).await;
     let load = trial.load().await;
     trial.cluster.split(trial.lock_shard()).await.unwrap();
     trial.check(load).await;
 }
 
 #[tokio::test]
+#[ignore = "needs OXIA_BIN"]
 async fn through_an_idle_split_the_mirror_is_exact_and_tokens_rise() {
-    let Some(mut trial) = Trial::start(1).await else { return };
+    let mut trial = Trial::start(1).await;
     trial.check(trial.load().await).await;
     trial.cluster.split(trial.lock_shard()).await.unwrap();
     trial.check(trial.load().await).await;
 }
 
 #[tokio::test]
+#[ignore = "needs OXIA_BIN"]
 async fn claims_that_a_split_has_parted_from_their_session_are_cleared() {
-    let Some(mut trial) = Trial::start(1).await else { return };
+    let mut trial = Trial::start(1).await;
     let (closer, expirer, mut guards) = (trial.connect().await, trial.connect().await, Vec::new());
     for name in 0..32 {
         guards.push([&closer, &expirer][name % 2].lock(name.to_string()).await.unwrap());

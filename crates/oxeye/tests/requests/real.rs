@@ -1,4 +1,4 @@
-//! What only real Oxia can show. These skip without `OXIA_BIN`.
+//! What only real Oxia can show.
 
 use std::process::Command;
 
@@ -13,8 +13,9 @@ use crate::order::check_sequence;
 use crate::support::seconds;
 
 #[tokio::test]
+#[ignore = "needs OXIA_BIN"]
 async fn killed_leaders_neither_repeat_nor_lose_any_of_10_000_pipelined_sequence_puts() {
-    let Some(cluster) = RealCluster::builder() else { return };
+    let cluster = RealCluster::builder();
     let mut cluster = cluster.shards(1).start().await.unwrap();
     let client = Client::builder(cluster.addresses().join(",")).request_timeout(seconds(90));
     let client = client.max_batch_operations(20).connect().await.unwrap();
@@ -41,8 +42,9 @@ async fn killed_leaders_neither_repeat_nor_lose_any_of_10_000_pipelined_sequence
 }
 
 #[tokio::test]
+#[ignore = "needs OXIA_BIN"]
 async fn ephemeral_records_outlive_a_leader_move_and_a_split() {
-    let Some(cluster) = RealCluster::builder() else { return };
+    let cluster = RealCluster::builder();
     let mut cluster = cluster.shards(1).start().await.unwrap();
     let builder = Client::builder(cluster.addresses().join(",")).session_timeout(seconds(10));
     let (client, observer) =
@@ -74,8 +76,9 @@ async fn ephemeral_records_outlive_a_leader_move_and_a_split() {
 }
 
 #[tokio::test]
+#[ignore = "needs OXIA_BIN"]
 async fn r34_the_go_client_finds_our_records_and_we_find_and_delete_its() {
-    let Some(oxia) = needs("OXIA_BIN") else { return };
+    let oxia = needs("OXIA_BIN");
     let server = TestServer::builder().shards(10).start().await.unwrap();
     let client = Client::connect(server.address()).await.unwrap();
     for n in 0..8 {

@@ -88,8 +88,9 @@ async fn mutual_tls_works_with_our_server_and_each_refusal_has_its_cause() {
 }
 
 #[tokio::test]
+#[ignore = "needs OXIA_BIN"]
 async fn mutual_tls_works_with_real_servers_and_each_refusal_has_its_cause() {
-    let Some(cluster) = RealCluster::builder() else { return };
+    let cluster = RealCluster::builder();
     let (ca, folder) = (Authority::new("ca"), tempfile::tempdir().unwrap());
     let (certificate, key) = ca.issue();
     let flags =

@@ -17,8 +17,8 @@ struct Mesh {
 }
 
 impl Mesh {
-    async fn start(configure: impl FnOnce(EnvoyBuilder) -> EnvoyBuilder) -> Option<Self> {
-        let envoy = configure(Envoy::builder()?);
+    async fn start(configure: impl FnOnce(EnvoyBuilder) -> EnvoyBuilder) -> Self {
+        let envoy = configure(Envoy::builder());
         let server = TestServer::builder().shards(3).start().await.unwrap();
         let envoy = envoy.start(server.address()).await.unwrap();
         let client = Client::connect(envoy.address()).await.unwrap();
@@ -30,7 +30,7 @@ impl Mesh {
             _server: server,
         };
         mesh.round_trip("/key/first/").await;
-        Some(mesh)
+        mesh
     }
 
     /// Writes to every shard and to the sequence, and reads all of it.
@@ -42,23 +42,26 @@ impl Mesh {
 }
 
 #[tokio::test]
+#[ignore = "needs ENVOY_BIN"]
 async fn calls_that_alone_lose_their_upstream_deliver_within_ten_seconds() {
-    let Some(mut mesh) = Mesh::start(|envoy| envoy.pooling(Pooling::PerCall)).await else { return };
+    let mut mesh = Mesh::start(|envoy| envoy.pooling(Pooling::PerCall)).await;
     mesh.envoy.forget_upstream();
     within(seconds(10), "Envoy, calls forgotten", mesh.round_trip("/key/next/")).await;
     assert!(mesh.events.status().shards.values().all(|health| health.failures > 0));
 }
 
 #[tokio::test]
+#[ignore = "needs ENVOY_BIN"]
 async fn a_connection_that_loses_its_upstream_delivers_within_thirty_seconds() {
-    let Some(mut mesh) = Mesh::start(|e| e.pooling(Pooling::PerConnection)).await else { return };
+    let mut mesh = Mesh::start(|e| e.pooling(Pooling::PerConnection)).await;
     mesh.envoy.forget_upstream();
     within(seconds(30), "Envoy, connection forgotten", mesh.round_trip("/key/next/")).await;
 }
 
 #[tokio::test]
+#[ignore = "needs ENVOY_BIN"]
 async fn a_dead_pool_is_unhealthy_within_thirty_seconds_and_catches_up_once_it_is_closed() {
-    let Some(mut mesh) = Mesh::start(|envoy| envoy.pooling(Pooling::Shared)).await else { return };
+    let mut mesh = Mesh::start(|envoy| envoy.pooling(Pooling::Shared)).await;
     mesh.envoy.forget_upstream();
     let missed = write_keys(&mesh.writer, "/key/missed/", 30).await;
     let unhealthy = async {
@@ -73,15 +76,16 @@ async fn a_dead_pool_is_unhealthy_within_thirty_seconds_and_catches_up_once_it_i
 }
 
 #[tokio::test]
+#[ignore = "needs ENVOY_BIN"]
 async fn upstream_pings_cure_a_dead_pool() {
     let pings = |envoy: EnvoyBuilder| envoy.upstream_keepalive(seconds(10), seconds(5));
-    let Some(mut mesh) = Mesh::start(pings).await else { return };
+    let mut mesh = Mesh::start(pings).await;
     mesh.envoy.forget_upstream();
     within(seconds(30), "Envoy, pool forgotten, with pings", mesh.round_trip("/key/next/")).await;
 }
 
 async fn outlives_cuts(what: &str, configure: impl FnOnce(EnvoyBuilder) -> EnvoyBuilder) {
-    let Some(mut mesh) = Mesh::start(configure).await else { return };
+    let mut mesh = Mesh::start(configure).await;
     // A backoff that grew with each cut would be over three seconds by the sixth.
     while mesh.events.status().shards.values().any(|health| health.failures < 7) {
         expect_nothing(&mut mesh.events, crate::support::millis(50)).await;
@@ -91,11 +95,13 @@ async fn outlives_cuts(what: &str, configure: impl FnOnce(EnvoyBuilder) -> Envoy
 }
 
 #[tokio::test]
+#[ignore = "needs ENVOY_BIN"]
 async fn a_route_timeout_that_cuts_healthy_calls_delays_no_event() {
     outlives_cuts("Envoy, route timeout", |envoy| envoy.route_timeout(seconds(2))).await;
 }
 
 #[tokio::test]
+#[ignore = "needs ENVOY_BIN"]
 async fn an_idle_timeout_that_cuts_healthy_calls_delays_no_event() {
     outlives_cuts("Envoy, idle timeout", |envoy| envoy.stream_idle_timeout(seconds(2))).await;
 }

@@ -20,7 +20,7 @@ async fn start(settings: RealClusterBuilder) -> (RealCluster, Client, Client, No
 }
 
 async fn outlives(what: &str, limit: u64, fault: impl AsyncFnOnce(&mut RealCluster, usize)) {
-    let Some(settings) = RealCluster::builder() else { return };
+    let settings = RealCluster::builder();
     let (mut cluster, writer, client, mut events) = start(settings).await;
     // This partition key is on shard 0.
     let mut keys = client.sequence_updates("/queue", "foo").await.unwrap();
@@ -44,23 +44,27 @@ async fn outlives(what: &str, limit: u64, fault: impl AsyncFnOnce(&mut RealClust
 }
 
 #[tokio::test]
+#[ignore = "needs OXIA_BIN"]
 async fn a_leader_that_is_stopped_costs_no_event_and_no_gap() {
     outlives("leader stopped", 20, async |cluster, node| cluster.stop(node).await.unwrap()).await;
 }
 
 #[tokio::test]
+#[ignore = "needs OXIA_BIN"]
 async fn a_leader_that_is_killed_costs_no_event_and_no_gap() {
     outlives("leader killed", 20, async |cluster, node| cluster.kill(node)).await;
 }
 
 #[tokio::test]
+#[ignore = "needs OXIA_BIN"]
 async fn a_leader_that_is_frozen_costs_no_event_and_no_gap() {
     outlives("leader frozen", 40, async |cluster, node| cluster.pause(node).unwrap()).await;
 }
 
 #[tokio::test]
+#[ignore = "needs OXIA_BIN"]
 async fn checksum_entries_are_no_gap_with_or_without_stored_history() {
-    let Some(settings) = RealCluster::builder() else { return };
+    let settings = RealCluster::builder();
     let settings = settings
         .shards(1)
         .server_config("scheduler: {checksum: {interval: 1s}}")
@@ -68,9 +72,11 @@ async fn checksum_entries_are_no_gap_with_or_without_stored_history() {
     let (_cluster, writer, client, mut events) = start(settings).await;
     let offset = |events: &Notifications| events.status().shards[&0].offset.unwrap();
     round_trip(&writer, &mut events, "/a").await;
-    let (first, cursor) = (offset(&events), events.cursor());
+    let first = offset(&events);
     until_trimmed(&writer).await;
     expect_nothing(&mut events, seconds(6)).await;
+    let cursor = events.cursor();
+    sleep(seconds(3)).await;
     let mut resumed = client.notifications().resume(cursor).await.unwrap();
     for key in ["/b", "/c", "/d"] {
         sleep(seconds(2)).await;
@@ -81,8 +87,9 @@ async fn checksum_entries_are_no_gap_with_or_without_stored_history() {
 }
 
 #[tokio::test]
+#[ignore = "needs OXIA_BIN"]
 async fn an_idle_split_is_a_gap_and_then_every_write_to_either_child_comes() {
-    let Some(settings) = RealCluster::builder() else { return };
+    let settings = RealCluster::builder();
     let (mut cluster, writer, _, mut events) = start(settings.shards(1)).await;
     for n in 0..30 {
         round_trip(&writer, &mut events, &format!("/before/{n}")).await;
@@ -92,8 +99,9 @@ async fn an_idle_split_is_a_gap_and_then_every_write_to_either_child_comes() {
 }
 
 #[tokio::test]
+#[ignore = "needs OXIA_BIN"]
 async fn a_busy_split_is_a_gap_and_then_every_write_to_either_child_comes() {
-    let Some(settings) = RealCluster::builder() else { return };
+    let settings = RealCluster::builder();
     let (mut cluster, writer, _, mut events) = start(settings.shards(1)).await;
     write_keys(&writer, "/before/", 1000).await;
     let mut load = Load::start(&writer, "/load/");

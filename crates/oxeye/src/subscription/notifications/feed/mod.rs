@@ -202,7 +202,7 @@ impl Feed {
                 self.remember(address, head);
             }
             ((None, after), _) if after != position => {
-                drop(self.publish(Batch::default(), after, false))
+                self.publish(Batch::default(), after, false);
             }
             _ => {}
         }
