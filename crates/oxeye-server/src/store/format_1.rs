@@ -2,7 +2,7 @@
 //!
 //! Format 1 has the same keys and values, but no catalog. Its one table is a redb file. Its log's
 //! records bear the number of a generation: one file holds the generation after the table's, and
-//! the other may hold the next.
+//! the other may hold the next. Their checksums are seeded with the first word alone.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -116,7 +116,7 @@ fn replay(files: &Files, salt: u64, generation: u64) -> io::Result<Vec<Entry>> {
     let bytes = files.open_to_read(name)?.read_all()?;
     let (mut entries, mut next) = (Vec::new(), 0);
     let is_current = |mark: u64| (generation..1 << 56).contains(&mark.wrapping_sub(salt));
-    for (mark, payload, end) in log::payloads(&bytes, is_current) {
+    for (mark, payload, end) in log::payloads(&bytes, 0, is_current) {
         if mark != salt.wrapping_add(generation) {
             return Err(damaged(format_args!("{TABLE} is missing, or older than {name}")));
         }

@@ -6,7 +6,8 @@
 //!
 //! A record is one transaction: three little-endian `u64`s (the salt plus its number, a checksum
 //! of the rest, the payload's length), the payload, and zeros up to a multiple of eight bytes. The
-//! payload is a series of entries.
+//! payload is a series of entries. The checksum is seeded with the first word plus the salt, so a
+//! record that was made without the salt never passes, whatever number it seems to bear.
 
 use std::io;
 use std::ops::RangeInclusive;
@@ -36,9 +37,10 @@ pub(super) struct Record {
 }
 
 /// Every whole record in `bytes`, wherever it is, with its salted number and its end. Only those
-/// that are `wanted` are verified.
+/// that are `wanted` are verified, with this `salt` in their checksums.
 pub(super) fn payloads(
     bytes: &[u8],
+    salt: u64,
     wanted: impl Fn(u64) -> bool,
 ) -> impl Iterator<Item = (u64, &[u8], usize)> {
     let record = move |at: usize| {
@@ -46,7 +48,8 @@ pub(super) fn payloads(
         let length = usize::try_from(word(bytes, at + 2 * WORD)?).ok()?;
         let checked = bytes[at + 2 * WORD..].get(..length.checked_add(WORD)?)?;
         let end = at + HEADER + length.next_multiple_of(WORD);
-        let is_whole = word(bytes, at + WORD)? == xxh3_64_with_seed(checked, mark);
+        let is_whole =
+            word(bytes, at + WORD)? == xxh3_64_with_seed(checked, mark.wrapping_add(salt));
         is_whole.then(|| (mark, &checked[WORD..], end))
     };
     let mut at = 0;
@@ -63,7 +66,7 @@ pub(super) fn entries(mut payload: &[u8]) -> Vec<Entry> {
 pub(super) fn read(files: &Files, file: usize, salt: u64, after: u64) -> io::Result<Vec<Record>> {
     let bytes = files.open_to_read(LOGS[file])?.read_all()?;
     let wanted = |mark: u64| (after + 1..MOST_TRANSACTIONS).contains(&mark.wrapping_sub(salt));
-    let records = payloads(&bytes, wanted).map(|(mark, payload, end)| Record {
+    let records = payloads(&bytes, salt, wanted).map(|(mark, payload, end)| Record {
         number: mark.wrapping_sub(salt),
         file,
         end: end as u64,
@@ -171,7 +174,7 @@ impl Log {
 
     fn write_record(&self, entries: &[Entry], length: usize) -> io::Result<()> {
         let (file, mark) = (&self.files[self.current], self.salt.wrapping_add(self.last + 1));
-        let mut checksum = Xxh3::with_seed(mark);
+        let mut checksum = Xxh3::with_seed(mark.wrapping_add(self.salt));
         checksum.update(&(length as u64).to_le_bytes());
         let mut buffer = Vec::with_capacity((HEADER + length + WORD).min(LONGEST_WRITE));
         buffer.resize(HEADER, 0);

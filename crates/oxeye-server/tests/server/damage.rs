@@ -11,6 +11,7 @@ use oxeye_proto::messages::*;
 use oxeye_proto::method::Method;
 use oxeye_server::{Builder, ErrorKind, Server, salvage, verify};
 use tonic::Code;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::files::{Files, read_files, write_files};
 use crate::support::*;
@@ -235,6 +236,22 @@ async fn a_log_that_was_cut_emptied_or_swapped_for_its_earlier_copy_is_refused()
             "{error}"
         );
     }
+}
+
+/// They get there as the log of format 1, or within a value. Whatever the salt is, one of them
+/// bears a number that the log could hold.
+#[tokio::test]
+async fn records_of_other_directories_are_not_taken_for_transactions() {
+    let directory = tempfile::tempdir().unwrap();
+    let (server, wire) = start(builder().data_dir(directory.path())).await;
+    wire.put(put("kept", "1")).await;
+    server.shutdown().await;
+    let empty_record = |mark: u64| [mark, xxh3_64_with_seed(&[0; 8], mark), 0];
+    let words = (0..512).flat_map(|high| empty_record(high << 55));
+    let log: Vec<_> = words.flat_map(u64::to_le_bytes).collect();
+    fs::write(directory.path().join("log-1"), log).unwrap();
+    let (_server, wire) = start(builder().data_dir(directory.path())).await;
+    assert_eq!(wire.get(0, "kept").await.value(), b"1");
 }
 
 #[tokio::test]
