@@ -1,6 +1,7 @@
 //! The state that a client's handles and tasks have in common, and the order in which it closes.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -38,6 +39,8 @@ pub(crate) struct Context {
     pub(crate) own_writes: OwnWrites,
     pub(crate) sessions: Sessions,
     pub(crate) hub: Hub,
+    /// Whether a stated key order has been found impossible to check.
+    pub(crate) hides_key_order: AtomicBool,
     /// There is none if liveness checks are off.
     pub(crate) beat: Option<Beat>,
     pub(crate) callbacks: Callbacks,
@@ -72,6 +75,7 @@ impl Context {
             own_writes: OwnWrites::default(),
             sessions: Sessions::new(resources.clients.sibling()),
             hub: Hub::default(),
+            hides_key_order: AtomicBool::new(false),
             beat: config.liveness.map(beat),
             callbacks: Callbacks::new(resources.clients.sibling()),
             recipes: Recipes::default(),

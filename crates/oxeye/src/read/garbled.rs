@@ -1,4 +1,4 @@
-//! Finding the keys that Oxia garbles in a scan.
+//! Finding the keys that Oxia garbles in a scan or a nearest get.
 //!
 //! Under the hierarchical order, a byte 0xFF in a key with a slash comes back as another slash. Such
 //! a key looks deeper than it is, so it shows as a step to a new level, and only those steps need a
@@ -89,7 +89,7 @@ async fn garbles(context: &Context, shard: ShardKey) -> bool {
 fn left_out(shown: &Bytes, stored: &Bytes) -> Error {
     let stored = Key::from(stored);
     let why = format_args!(
-        "a row was left out, since Oxia returns the byte 0xFF in its key as `/`; on its shard, \
+        "a record was left out, since Oxia returns the byte 0xFF in its key as `/`; on its shard, \
          the key {stored:?} reaches it"
     );
     Error::new(ErrorKind::Server, why).for_key(&shown.into())

@@ -5,6 +5,7 @@ use oxeye_proto::hash::{HashRange, key_hash};
 use oxeye_proto::internal;
 use oxeye_proto::messages::KeyComparisonType as Comparison;
 
+use super::garbled::Levels;
 use super::index_get::{IndexGet, secondary};
 use super::run::{self, Query};
 use super::{direct, entries};
@@ -98,6 +99,15 @@ impl Get {
         self
     }
 
+    /// Asks one shard, and takes the key in its answer as the server spells it.
+    #[inline]
+    pub(crate) fn ask_as_it_is(self, timer: Timer) -> Reply<Option<Record>> {
+        match self.target {
+            Some(target) => ask(self.client, self.query, &target, timer),
+            None => ask(self.client, self.query, &Target::Implied, timer),
+        }
+    }
+
     #[inline]
     fn validate(&self) -> Result<()> {
         let Query { key, comparison, index, .. } = &self.query;
@@ -148,12 +158,16 @@ impl IntoFuture for Get {
             }
             _ => {}
         }
+        if self.query.comparison == Comparison::Equal {
+            return self.ask_as_it_is(timer);
+        }
         match self.target {
-            Some(target) => ask(self.client, self.query, &target, timer),
-            None if self.query.comparison == Comparison::Equal => {
-                ask(self.client, self.query, &Target::Implied, timer)
-            }
             None => Reply::boxed(ask_every_shard(self.client, self.query, timer)),
+            Some(target) => Reply::boxed(async move {
+                let result = ask_nearest(&self.client, &self.query, &target).await;
+                timer.finish(result.as_ref().err());
+                result
+            }),
         }
     }
 }
@@ -195,12 +209,29 @@ async fn wait_and_ask(
     Reply::asked(client, query.key, line).await
 }
 
+/// Fails if the key that one shard finds is one that Oxia has [garbled](super::garbled).
+async fn ask_nearest(client: &Client, query: &Query, target: &Target) -> Result<Option<Record>> {
+    let get = |query| ask(client.clone(), query, target, Timer::default());
+    let Some(found) = get(query.clone()).await? else { return Ok(None) };
+    let is_upwards = matches!(query.comparison, Comparison::Ceiling | Comparison::Higher);
+    let mut levels = Levels::from(if is_upwards { &query.key } else { b"" });
+    if levels.doubts(&found.key) {
+        let key = found.key.clone();
+        let same = Query { key, comparison: Comparison::Equal, value: false, index: None };
+        if get(same).await?.is_none_or(|it| it.version != found.version) {
+            let (context, key) = (client.context(), found.key.clone().into());
+            let shard = context.shard_map().await?.by_id(found.shard)?;
+            levels.check(context, shard, &key).await?.map_or(Ok(()), Err)?;
+        }
+    }
+    Ok(Some(found))
+}
+
 async fn ask_every_shard(client: Client, query: Query, timer: Timer) -> Result<Option<Record>> {
     let (client, query) = (&client, &query);
     let result = super::on_shards(client.context(), &Target::Implied, |shards| async move {
-        let asks = shards.iter().map(|shard| {
-            ask(client.clone(), query.clone(), &Target::Shard(shard.id), Timer::default())
-        });
+        let asks = (shards.iter())
+            .map(|shard| async move { ask_nearest(client, query, &Target::Shard(shard.id)).await });
         choose(client, try_join_all(asks).await?, query).await
     })
     .await;

@@ -57,8 +57,8 @@ impl IndexGet<'_> {
         // For these the server starts at the key's first entry, unless one of `key\0…` is before.
         let is_plain = key.last().is_some_and(|&last| last != b'/')
             && !key.iter().chain(&**self.name).any(|byte| [INDEX_SEPARATOR, 0xFF].contains(byte));
-        if is_plain {
-            let Some(lead) = self.lead(key, Comparison::Ceiling).await? else { return Ok(None) };
+        // It also finds nothing if that entry is one that it cannot parse.
+        if is_plain && let Some(lead) = self.lead(key, Comparison::Ceiling).await? {
             match secondary(&lead).strip_prefix(&**key) {
                 Some([]) => {
                     if let Some(record) = self.follow(lead).await? {

@@ -1,5 +1,7 @@
 //! Finding a namespace's key order (W5).
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use oxeye_proto::hash::HashRange;
 use oxeye_proto::method::Method;
 
@@ -9,18 +11,32 @@ use crate::routing::retry;
 use crate::sync::lock;
 use crate::{Error, ErrorKind, KeyOrder, Result};
 
+/// What the server shows, or else what the user has stated.
+pub(crate) async fn find_order(context: &Context) -> Result<KeyOrder> {
+    let Some(stated) = context.config.key_order else { return ask_server(context).await };
+    let named = context.router.current().and_then(|map| map.order);
+    let shown = match named {
+        None if context.hides_key_order.load(Relaxed) => return Ok(stated),
+        _ => ask_server(context).await,
+    };
+    match shown {
+        Ok(shown) if shown != stated => Err(Error::config(format_args!(
+            "`key_order` is {stated:?}, but the server says that it is {shown:?}"
+        ))),
+        Err(error) if error.is_transient() || error.kind() == ErrorKind::ShardNotFound => {
+            Err(error)
+        }
+        shown => {
+            context.hides_key_order.store(shown.is_err(), Relaxed);
+            Ok(stated)
+        }
+    }
+}
+
 /// v0.17.1 does not name the order. But `__oxia/term-options`, which every shard has, lies between
 /// two keys with one more slash only under the natural order.
-pub(crate) async fn find_order(context: &Context) -> Result<KeyOrder> {
+async fn ask_server(context: &Context) -> Result<KeyOrder> {
     let Context { router, config, .. } = context;
-    if let Some(stated) = config.key_order {
-        return match router.current().and_then(|map| map.order).filter(|named| *named != stated) {
-            None => Ok(stated),
-            Some(named) => Err(Error::config(format_args!(
-                "`key_order` is {stated:?}, but the server says that it is {named:?}"
-            ))),
-        };
-    }
     let named = router.map(config.request_timeout).await?.order;
     if let Some(order) = named.or(*lock(&router.probed_order)) {
         return Ok(order);

@@ -1,5 +1,6 @@
 //! One gRPC call. Dropping it cancels it on the server, in whatever state it is.
 
+use std::collections::VecDeque;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -34,8 +35,10 @@ pub(crate) struct Call {
     authorization: Option<HeaderValue>,
     span: Span,
     sent: usize,
-    /// The large requests that have no answer: how many, and their bytes.
-    uploads: (usize, usize),
+    /// The bytes of each request without an answer, from the oldest large one on. A small one has 0.
+    uploads: VecDeque<usize>,
+    /// How many small ones are before that.
+    ahead: usize,
     /// Whether the response came straight from a gRPC server. It is `None` until there is one.
     direct: Option<bool>,
     /// The bytes of the response so far. There is no count before its headers.
@@ -63,7 +66,8 @@ impl Call {
             authorization,
             span: Span::none(),
             sent: 0,
-            uploads: (0, 0),
+            uploads: VecDeque::new(),
+            ahead: 0,
             direct: None,
             received: None,
         }
@@ -79,8 +83,12 @@ impl Call {
     pub(crate) fn send(&mut self, frame: Bytes, last: bool) {
         self.sent = self.sent.saturating_add(frame.len());
         if frame.len() >= UPLOAD_BYTES {
-            self.uploads = (self.uploads.0 + 1, self.uploads.1 + frame.len());
+            self.uploads.push_back(frame.len());
             self.slot.traffic().upload_began(frame.len());
+        } else if self.uploads.is_empty() {
+            self.ahead += 1;
+        } else {
+            self.uploads.push_back(0);
         }
         let _ = self.request.send_data(frame, last);
     }
@@ -111,9 +119,10 @@ impl Call {
     /// The next message, or `None` after status OK. It is safe to cancel.
     pub(crate) async fn message(&mut self) -> Result<Option<Bytes>> {
         let result = std::future::poll_fn(|cx| self.poll_message(cx)).await;
-        if let (count @ 1.., bytes) = self.uploads {
-            self.uploads = (count - 1, bytes - bytes / count);
-            self.slot.traffic().upload_ended(bytes / count);
+        if self.ahead > 0 {
+            self.ahead -= 1;
+        } else if let Some(bytes @ 1..) = self.uploads.pop_front() {
+            self.slot.traffic().upload_ended(bytes);
         }
         result.map_err(|error| {
             self.authorization.iter().fold(self.slot.explain(error), token::redact)
@@ -167,8 +176,8 @@ impl Call {
 
 impl Drop for Call {
     fn drop(&mut self) {
-        if self.uploads.1 > 0 {
-            self.slot.traffic().upload_ended(self.uploads.1);
+        if let bytes @ 1.. = self.uploads.iter().sum() {
+            self.slot.traffic().upload_ended(bytes);
         }
     }
 }

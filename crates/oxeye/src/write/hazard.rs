@@ -6,13 +6,14 @@
 
 use std::time::Duration;
 
+use futures_util::future::join_all;
 use oxeye_proto::internal;
 use oxeye_proto::messages::{
     Empty, PutRequest, SessionRequest, Status, WriteRequest, WriteResponse,
 };
 use oxeye_proto::method::Method;
 use oxeye_proto::refusal::Reason;
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 
 use super::job::{Operation, PutOptions, WriteJob};
 use crate::context::Context;
@@ -22,6 +23,8 @@ use crate::{Error, ErrorKind, KeyOrder, Result};
 
 /// How long writes are refused before the server is asked again.
 const REFUSAL_KEPT: Duration = Duration::from_secs(5);
+/// How long a node that does not lead the shard has to show its version.
+const FOLLOWER_PATIENCE: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Hazard {
@@ -209,7 +212,13 @@ async fn is_past_v0_16(context: &Context, shard: ShardKey) -> Result<bool> {
             _ => Ok(false),
         }
     };
-    retry(context, shard, context.config.request_timeout, beat).await
+    // A follower replays the write too. It gives its version away as it refuses to lead.
+    let is_old = async |node| {
+        let beat = context.pool.unary::<Empty>(&node, Method::KeepAlive, request);
+        matches!(timeout(FOLLOWER_PATIENCE, beat).await, Ok(Err(error)) if error.has_legacy_status())
+    };
+    Ok(retry(context, shard, context.config.request_timeout, beat).await?
+        && !join_all(context.router.nodes().into_iter().map(is_old)).await.contains(&true))
 }
 
 /// Tries a stamp that cannot apply, by itself, so that a refusal fails no batch.

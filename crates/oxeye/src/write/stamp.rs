@@ -30,6 +30,8 @@ pub(super) fn puts(
         expected_version_id: Some(0),
         // A split replays it on the child that gets the record.
         partition_key: Some(put.partition_key.clone().unwrap_or_else(|| key.to_vec().into())),
+        // The stamp must not look older than its record.
+        override_version_id: put.override_version_id,
         op_index,
         ..PutRequest::default()
     })
@@ -62,6 +64,7 @@ mod tests {
             let index = |key| SecondaryIndex { index_name: "i".into(), secondary_key: key };
             let mut options = Box::new(PutOptions { stamped, ..PutOptions::default() });
             options.request.secondary_indexes = vec![index("a".into()), index("b".into())];
+            options.request.override_version_id = Some(1000);
             let put = Operation::Put { value: "v".into(), options: Some(options), reply: None };
             let ticket = Ticket::new(&Target::Implied, || HashRange::ALL);
             batch.push(WriteJob::new(ticket, key.into(), put, false));
@@ -71,6 +74,7 @@ mod tests {
         let keys: Vec<_> = puts.iter().map(|put| &put.key).collect();
         assert_eq!(keys, ["/plain", "/e", "__oxia/idx/i/a\x01%2Fe", "__oxia/idx/i/b\x01%2Fe"]);
         assert_eq!((&puts[3].value[..], puts[3].expected_version_id), (STAMP, Some(0)));
+        assert_eq!(puts[3].override_version_id, Some(1000));
         assert_eq!((puts[3].partition_key.as_ref(), puts[3].op_index), (Some(&puts[1].key), 1));
 
         let outcomes = |count| {

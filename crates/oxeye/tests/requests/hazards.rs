@@ -7,7 +7,7 @@ use oxeye_testkit::internal::proto::messages::{ReadRequest, WriteRequest};
 use oxeye_testkit::{Code, Method, Reason, Status, run, simulate};
 use tokio::time::sleep;
 
-use crate::common::{ORDERS, append, fails, pose_as_oxia, stage_in, value};
+use crate::common::{ORDERS, append, cluster, fails, pose_as_oxia, stage_in, value};
 use crate::support::{Stage, builder, seconds};
 
 const UNSUPPORTED: ErrorKind = ErrorKind::Unsupported;
@@ -48,6 +48,16 @@ fn what_is_not_utf8_reaches_only_a_server_that_is_known_to_be_past_v0_16() {
         }
         let client = stage.client().await;
         write_what_is_not_utf8(&client).await.into_iter().for_each(Result::unwrap);
+    });
+}
+
+#[test]
+fn an_old_follower_is_spared_what_is_not_utf8_too() {
+    simulate(0, async |network| {
+        let (cluster, client) = cluster(&network, 1).await;
+        let follower = cluster.node((cluster.leader(0).unwrap() + 1) % 3);
+        follower.calls(Method::KeepAlive).refuse(Status::from(Reason::NotLeader).legacy());
+        fails(client.connect().await.unwrap().put(b"\xfe", "").await, UNSUPPORTED, "not UTF-8");
     });
 }
 

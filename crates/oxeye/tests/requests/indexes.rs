@@ -149,6 +149,7 @@ fn a_lead_that_the_server_misses_is_no_answer() {
         });
         assert_eq!(found(client.get("a").higher()).await, "a/x");
         assert_eq!(found(client.get("/b/c").lower()).await, "/a");
+        assert_eq!(found(client.get("/a")).await, "/a");
     });
 }
 

@@ -218,6 +218,28 @@ fn a_key_that_oxia_garbles_is_reported_after_all_other_rows_even_if_the_scan_is_
 }
 
 #[test]
+fn a_nearest_get_that_finds_a_garbled_key_says_so() {
+    run(async |network| {
+        let stage = garbling(&network, &[b"a/a", b"a/b\xff", b"b/a/a"]).await;
+        let client = stage.client().await;
+        for get in [client.get("a/a").higher(), client.get("b/a/a").lower().shard(0)] {
+            fails(get.await, ErrorKind::Server, r#"the key "a/b\xff" reaches it"#);
+        }
+        assert_eq!(client.get("c/a/a").floor().await.unwrap().unwrap().key, "b/a/a");
+    });
+}
+
+#[test]
+fn a_stated_key_order_is_checked_where_it_can_be_probed() {
+    run(async |network| {
+        let natural = TestServer::builder().key_order(oxeye_testkit::KeyOrder::Natural);
+        let stage = Stage::with(&network, natural.protocol(Protocol::V0_17_1)).await;
+        let misled = stage.builder().key_order(KeyOrder::Hierarchical).connect().await.unwrap();
+        fails(misled.list().prefix("/").await, ErrorKind::InvalidConfig, "it is Natural");
+    });
+}
+
+#[test]
 fn keys_that_differ_only_in_0xff_and_slashes_all_come_from_our_server() {
     simulate(0, async |network| {
         let stage = Stage::start(&network, 1).await;

@@ -19,6 +19,7 @@ pub(super) use lookout::Lookouts;
 use oxeye_proto::hash::{HashRange, key_hash};
 use oxeye_proto::messages::GetRequest;
 
+use crate::metrics::Timer;
 use crate::routing::retry;
 use crate::session::{ForeignSession, in_time};
 use crate::{
@@ -117,7 +118,8 @@ impl Queue {
         if number == 0 {
             return Ok(false);
         }
-        let below = self.get(self.layout.key(number)).lower().without_value().await?;
+        let below = self.get(self.layout.key(number)).lower().without_value();
+        let below = below.ask_as_it_is(Timer::default()).await?;
         Ok(below.is_some_and(|record| record.key.starts_with(&self.layout.prefix)))
     }
 }
