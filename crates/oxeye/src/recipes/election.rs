@@ -137,7 +137,8 @@ async fn next_leader(
 pub struct Leadership(Hold);
 
 impl Leadership {
-    /// The fencing token. It is higher than that of every earlier leader of this election.
+    /// The fencing token. It is higher than that of every earlier leader of this election,
+    /// unless the server's data has gone back since.
     pub fn token(&self) -> u64 {
         self.0.token
     }
@@ -147,7 +148,8 @@ impl Leadership {
         self.0.is_lost()
     }
 
-    /// Waits until the lead is lost, or may be, and says why. That is before anybody else leads.
+    /// Waits until the lead is lost, or may be, and says why. That is before anybody else leads,
+    /// unless the server itself loses the claim.
     pub async fn lost(&self) -> Error {
         self.0.lost().await
     }

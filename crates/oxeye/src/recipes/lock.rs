@@ -85,8 +85,9 @@ impl IntoFuture for Lock {
 /// A lock that is held. It keeps its client alive, and dropping it releases the lock.
 ///
 /// A lock can be lost, as when the servers cannot be reached for a session's timeout. The guard
-/// learns that before anybody else can acquire it. But a process can be paused between a check and
-/// what it does next, so what the lock protects should also check the [`token`](Self::token).
+/// knows that before anybody else can acquire it, unless the server itself loses the claim, as in a
+/// restore. A process can also be paused between a check and what it does next, so what the lock
+/// protects should check the [`token`](Self::token) too.
 ///
 /// ```
 /// # async fn compact(_token: u64) {}
@@ -104,7 +105,8 @@ impl IntoFuture for Lock {
 pub struct LockGuard(Hold);
 
 impl LockGuard {
-    /// The fencing token. It is higher than that of every earlier holder of this lock.
+    /// The fencing token. It is higher than that of every earlier holder of this lock, unless
+    /// the server's data has gone back since.
     pub fn token(&self) -> u64 {
         self.0.token
     }

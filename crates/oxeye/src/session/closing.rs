@@ -45,8 +45,13 @@ fn patience(context: &Context) -> Duration {
 async fn close_at(site: Site<'_>, shards: &[ShardKey], lost: bool) -> Result<()> {
     let Site { context, shard, session, .. } = site;
     let (was_split, has_links) = (shard != session.0.shard, session.shows_internal_keys());
-    // A marker does not show that a rewound child has given the id to a second client.
-    if lost && was_split && !has_links {
+    // A rewound child gives the id to another as soon as it expires, which can be between a check
+    // and the close. So only the records go, each by its owner's name and its version.
+    if lost && was_split {
+        if has_links {
+            site.confirm().await?;
+            delete_linked(site, shards).await?;
+        }
         return Ok(());
     }
     site.confirm().await?;
@@ -91,16 +96,17 @@ async fn delete_linked(site: Site<'_>, shards: &[ShardKey]) -> Result<()> {
         let keys: Vec<_> =
             listed.iter().filter_map(|link| links.target(link)).map(Bytes::from).collect();
         for keys in keys.chunks(BATCH) {
-            for &shard in shards {
-                let attempt = |address: Address| async move {
+            let deletes = shards.iter().map(|&shard| {
+                let attempt = move |address: Address| async move {
                     in_time(
                         &context.config,
                         delete(Site { address: &address, shard, ..site }, keys),
                     )
                     .await
                 };
-                retry(context, shard, patience(context), attempt).await?;
-            }
+                retry(context, shard, patience(context), attempt)
+            });
+            join_all(deletes).await.into_iter().collect::<Result<()>>()?;
         }
     }
     Ok(())

@@ -1,12 +1,13 @@
 //! Finding out whether another client's session has ended, although a record of it is still there.
 //!
 //! A read that misses the session's record proves nothing: a gateway may hide it, and a deposed
-//! leader may never have had it. Only the status of a put is the shard's own word.
+//! leader may never have had it. The status of a put is the shard's own word.
 
 use std::collections::BTreeMap;
 use std::sync::Mutex;
 use std::time::Duration;
 
+use bytes::Bytes;
 use oxeye_proto::hash::{HashRange, key_hash};
 use oxeye_proto::internal;
 use oxeye_proto::messages::{
@@ -26,22 +27,48 @@ use crate::transport::Address;
 use crate::{ErrorKind, KeyOrder, Result};
 
 /// The key that a probe puts and deletes in one batch.
-const PROBE: &str = "/oxeye/probe";
+const PROBE: &[u8] = b"/oxeye/probe";
+/// Where that is refused, its name beside the record in question.
+const PROBE_BESIDE: &[u8] = b".oxeye-probe";
 /// How long a probe's answer stands. Every subscriber of the shard gets an event for each.
 const PROBE_INTERVAL: Duration = Duration::from_secs(30);
+/// How long a session is remembered after the last question about it.
+const MEMORY: Duration = Duration::from_secs(20 * 60);
 
-/// When each session was last probed and not found to have ended, by shard and id.
+/// What is known of other clients' sessions, by shard and id. It outlasts a caller's wait, since a
+/// forgotten session shows only over time.
 #[derive(Default)]
-pub(super) struct Probed(Mutex<BTreeMap<(i64, i64), Instant>>);
+pub(super) struct Strangers(Mutex<BTreeMap<(i64, i64), Stranger>>);
+
+#[derive(Clone, Copy)]
+struct Stranger {
+    asked: Instant,
+    /// When it was last probed and not found to have ended.
+    probed: Option<Instant>,
+    /// The creation time of its record, and since when that has been left to expire.
+    watched: Option<(u64, Instant)>,
+    /// The term in which a heartbeat was sent for it, and when that was denied, if it was.
+    tested: Option<(Term, Option<Instant>)>,
+}
+
+impl Strangers {
+    fn with<T>(&self, shard: ShardKey, id: i64, look: impl FnOnce(&mut Stranger) -> T) -> T {
+        let (mut all, asked) = (lock(&self.0), Instant::now());
+        if !all.contains_key(&(shard.id, id)) {
+            all.retain(|_, it| asked - it.asked < MEMORY);
+        }
+        let new = Stranger { asked, probed: None, watched: None, tested: None };
+        let stranger = all.entry((shard.id, id)).or_insert(new);
+        stranger.asked = asked;
+        look(stranger)
+    }
+}
 
 /// Another client's session.
 pub(crate) struct ForeignSession<'a> {
     context: &'a Context,
-    hash: u32,
+    partition_key: &'a [u8],
     id: i64,
-    since: Instant,
-    /// The term in which a heartbeat was sent for it, and when that was denied, if it was.
-    tested: Option<(Term, Option<Instant>)>,
 }
 
 /// A term's number, and when it began on the server's clock.
@@ -49,8 +76,8 @@ type Term = (Option<i64>, u64);
 
 impl<'a> ForeignSession<'a> {
     /// The session with this id on the shard of `partition_key`.
-    pub(crate) fn new(context: &'a Context, partition_key: &[u8], id: i64) -> Self {
-        Self { context, hash: key_hash(partition_key), id, since: Instant::now(), tested: None }
+    pub(crate) fn new(context: &'a Context, partition_key: &'a [u8], id: i64) -> Self {
+        Self { context, partition_key, id }
     }
 
     pub(crate) fn id(&self) -> i64 {
@@ -59,11 +86,11 @@ impl<'a> ForeignSession<'a> {
 
     /// Whether it has certainly ended. One that the server has forgotten is found only by asking
     /// for three of its timeouts.
-    pub(crate) async fn has_ended(&mut self) -> Result<bool> {
+    pub(crate) async fn has_ended(&self) -> Result<bool> {
         loop {
             let Context { router, config, .. } = self.context;
-            let shard =
-                router.owners(HashRange::point(self.hash), config.request_timeout).await?[0];
+            let hash = HashRange::point(key_hash(self.partition_key));
+            let shard = router.owners(hash, config.request_timeout).await?[0];
             match self.has_ended_on(shard).await {
                 Err(error) if error.kind() == ErrorKind::ShardNotFound => {}
                 result => return result,
@@ -71,53 +98,67 @@ impl<'a> ForeignSession<'a> {
         }
     }
 
-    async fn has_ended_on(&mut self, shard: ShardKey) -> Result<bool> {
+    async fn has_ended_on(&self, shard: ShardKey) -> Result<bool> {
         let (context, id) = (self.context, self.id);
         let Context { sessions, config, pool, .. } = context;
-        let is_recent = |at: &Instant| at.elapsed() < PROBE_INTERVAL;
-        if lock(&sessions.probed.0).get(&(shard.id, id)).is_some_and(is_recent) {
+        let probed = sessions.strangers.with(shard, id, |it| it.probed);
+        if probed.is_some_and(|at| at.elapsed() < PROBE_INTERVAL) {
             return Ok(false);
         }
         let read = |address: Address| async move {
             let gets = vec![get(internal::session_key(id)), get(internal::TERM)];
             Ok((in_time(config, pool.read(&address, shard.id, gets)).await?, address))
         };
-        match retry(context, shard, config.request_timeout, read).await {
+        let shows_term = match retry(context, shard, config.request_timeout, read).await {
             Ok((replies, address)) if replies[0].version.is_some() => {
                 return Ok(self.is_forgotten(shard, &address, &replies).await == Some(true));
             }
             Err(error) if error.is_transient() || error.kind() == ErrorKind::ShardNotFound => {
                 return Err(error);
             }
-            _ => {}
-        }
-        let has_ended = self.probe(shard).await?;
+            read => read.is_ok_and(|(replies, _)| replies[1].version.is_some()),
+        };
+        let has_ended = match self.probe(shard, PROBE.into()).await? {
+            Some(has_ended) => has_ended,
+            // The read has to do, unless it misses this client's own session too.
+            None if shows_term
+                && sessions.find(shard).is_none_or(|it| it.shows_internal_keys()) =>
+            {
+                true
+            }
+            None => {
+                let key = self.partition_key;
+                let folder = key.iter().rposition(|&byte| byte == b'/').map_or(0, |at| at + 1);
+                let beside = [&key[..folder], PROBE_BESIDE].concat();
+                str::from_utf8(&beside).is_ok()
+                    && self.probe(shard, beside.into()).await? == Some(true)
+            }
+        };
         if !has_ended {
-            let mut probed = lock(&sessions.probed.0);
-            probed.retain(|_, at| is_recent(at));
-            probed.insert((shard.id, id), Instant::now());
+            sessions.strangers.with(shard, id, |it| it.probed = Some(Instant::now()));
         }
         Ok(has_ended)
     }
 
-    /// Whether the shard refuses a put in the session. The batch leaves nothing behind.
-    async fn probe(&self, shard: ShardKey) -> Result<bool> {
+    /// Whether the shard refuses a put of `key` in the session, unless the client may not write
+    /// there. The batch leaves nothing behind.
+    async fn probe(&self, shard: ShardKey, key: Bytes) -> Result<Option<bool>> {
         let Context { config, pool, .. } = self.context;
-        let put = PutRequest { key: PROBE.into(), session_id: Some(self.id), ..Default::default() };
-        let delete = DeleteRequest { key: PROBE.into(), op_index: 1, ..Default::default() };
+        let put = PutRequest { key: key.clone(), session_id: Some(self.id), ..Default::default() };
+        let delete = DeleteRequest { key, op_index: 1, ..Default::default() };
         let (puts, deletes) = (vec![put], vec![delete]);
         let request = &WriteRequest { shard: Some(shard.id), puts, deletes, ..Default::default() };
         let write = |address: Address| async move {
             in_time(config, pool.unary::<WriteResponse>(&address, Method::Write, request)).await
         };
         match retry(self.context, shard, config.request_timeout, write).await {
-            Ok(reply) => {
-                Ok(reply.puts.iter().any(|put| put.status == Status::SessionDoesNotExist as i32))
-            }
+            Ok(reply) => Ok(Some(
+                reply.puts.iter().any(|put| put.status == Status::SessionDoesNotExist as i32),
+            )),
             Err(error) if error.is_transient() || error.kind() == ErrorKind::ShardNotFound => {
                 Err(error)
             }
-            Err(_) => Ok(false),
+            Err(_) => Ok(None),
         }
     }
 
@@ -127,27 +168,34 @@ impl<'a> ForeignSession<'a> {
     /// Only a heartbeat shows that, and it would renew a session that is loaded. So there is one in
     /// a term, and only after a wait in which a dead client's session would have expired.
     async fn is_forgotten(
-        &mut self,
+        &self,
         shard: ShardKey,
         address: &Address,
         replies: &[GetResponse],
     ) -> Option<bool> {
-        let Context { config, pool, .. } = self.context;
+        let Context { config, pool, sessions, .. } = self.context;
         let [session, term] = replies else { return None };
         let began = term.version.as_ref()?.modified_timestamp;
         let term = (term.value.as_deref().and_then(internal::number), began);
         let timeout = Metadata::decode(session.value.clone()?).ok()?.timeout_ms;
         let timeout = Duration::from_millis(timeout.into());
-        if let Some((_, denied)) = self.tested.filter(|(tested, _)| *tested == term) {
+        let created = session.version.as_ref()?.created_timestamp;
+        let (since, tested) = sessions.strangers.with(shard, self.id, |it| {
+            if it.watched.take_if(|(of, _)| *of != created).is_some() {
+                it.tested = None;
+            }
+            (it.watched.get_or_insert((created, Instant::now())).1, it.tested)
+        });
+        if let Some((_, denied)) = tested.filter(|(tested, _)| *tested == term) {
             return Some(denied?.elapsed() >= timeout);
         }
-        if began <= session.version.as_ref()?.created_timestamp
-            || self.since.elapsed() < timeout * 2
+        if began <= created
+            || since.elapsed() < timeout * 2
             || self.context.key_order().await.ok()? != KeyOrder::Natural
         {
             return None;
         }
-        self.since = Instant::now();
+        sessions.strangers.with(shard, self.id, |it| it.watched = Some((created, Instant::now())));
         let request = SessionRequest { shard: shard.id, session_id: self.id };
         let denied = match in_time(
             config,
@@ -159,7 +207,7 @@ impl<'a> ForeignSession<'a> {
             Err(error) if error.kind() == ErrorKind::SessionLost => Some(Instant::now()),
             Err(_) => return None,
         };
-        self.tested = Some((term, denied));
+        sessions.strangers.with(shard, self.id, |it| it.tested = Some((term, denied)));
         None
     }
 }

@@ -10,6 +10,7 @@ use tokio_util::sync::CancellationToken;
 use super::clock::Clock;
 use super::ownership::Ownership;
 use super::suspend;
+use super::witnesses::Witnesses;
 use crate::context::Context;
 use crate::routing::ShardKey;
 use crate::sync::lock;
@@ -47,6 +48,7 @@ pub(super) struct State {
     pub(super) trouble: Mutex<Option<Error>>,
     pub(super) ownership: Mutex<Ownership>,
     /// Signalled when the session is found again after a restart, a move or a split.
+    pub(super) witnesses: Mutex<Witnesses>,
     pub(super) recoveries: watch::Sender<()>,
     cause: OnceLock<Error>,
     lost: CancellationToken,
@@ -62,6 +64,7 @@ impl Session {
             hurry: Notify::new(),
             trouble: Mutex::default(),
             ownership: Mutex::default(),
+            witnesses: Mutex::default(),
             recoveries: watch::Sender::default(),
             cause: OnceLock::new(),
             lost: CancellationToken::new(),

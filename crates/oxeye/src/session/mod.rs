@@ -8,6 +8,7 @@ mod keeper;
 mod ownership;
 mod stored;
 mod suspend;
+mod witnesses;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
@@ -57,7 +58,7 @@ pub(crate) struct Sessions {
     /// One lock per shard, held while a session is started there.
     starting: Mutex<BTreeMap<ShardKey, Arc<tokio::sync::Mutex<()>>>>,
     losses: std::sync::OnceLock<broadcast::Sender<SessionLoss>>,
-    probed: foreign::Probed,
+    strangers: foreign::Strangers,
 }
 
 impl Sessions {
@@ -67,7 +68,7 @@ impl Sessions {
             live: Mutex::default(),
             starting: Mutex::default(),
             losses: Default::default(),
-            probed: Default::default(),
+            strangers: Default::default(),
         }
     }
 

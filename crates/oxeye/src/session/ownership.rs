@@ -37,9 +37,10 @@ enum Proof {
     Record { created_ms: u64 },
     /// An ephemeral record with this unique key, where internal keys cannot be read.
     Marker(Bytes),
-    /// The token allows neither. The session lasts only while its path is undisturbed.
+    /// The token allows neither, which leaves the session's own records. Without any, it lasts
+    /// only while its path is undisturbed.
     #[default]
-    Nothing,
+    Witnesses,
 }
 
 /// A server that starts again ends the assignments call, so the path is then another.
@@ -106,7 +107,7 @@ impl Site<'_> {
             Err(error) if self.is_disturbed() => {
                 let why = "cannot tell whether the session's id is still this client's";
                 return Err(match proof {
-                    Proof::Nothing => Error::new(SessionLost, why).because(error),
+                    Proof::Witnesses => Error::new(SessionLost, why).because(error),
                     _ => Error::unavailable(why).because(error),
                 });
             }
@@ -141,10 +142,15 @@ impl Site<'_> {
                 Some(version) if version.session_id == Some(self.session.id()) => return Ok(()),
                 _ => "the server no longer has the session's marker",
             },
-            Proof::Nothing => {
-                let why = "the client may neither read under `__oxia/` nor write under `/oxeye/`";
-                return Err(Error::new(ErrorKind::PermissionDenied, why));
-            }
+            Proof::Witnesses => match self.finds_a_record().await? {
+                Some(true) => return Ok(()),
+                Some(false) => "the server no longer has the session's records",
+                None => {
+                    let why = "it has no record, and the client may neither read under `__oxia/` \
+                               nor write under `/oxeye/`";
+                    return Err(Error::new(ErrorKind::PermissionDenied, why));
+                }
+            },
         };
         Err(Error::new(ErrorKind::SessionLost, why))
     }
@@ -201,8 +207,18 @@ impl Site<'_> {
             ..PutRequest::default()
         };
         let write = WriteRequest { shard: Some(shard.id), puts: vec![put], ..Default::default() };
-        let write = context.pool.unary::<WriteResponse>(address, Method::Write, &write);
-        match in_time(&context.config, write).await {
+        let put = || {
+            let put = context.pool.unary::<WriteResponse>(address, Method::Write, &write);
+            in_time(&context.config, put)
+        };
+        let mut result = put().await;
+        // Some gateways refuse with a server's error, but one such error is no refusal.
+        for _ in 0..2 {
+            if result.as_ref().is_err_and(|error| error.kind() == ErrorKind::Server) {
+                result = put().await;
+            }
+        }
+        match result {
             Ok(reply) => match reply.puts.first().map(|put| Status::try_from(put.status)) {
                 Some(Ok(Status::Ok)) => Ok(Some(Proof::Marker(key))),
                 Some(Ok(Status::SessionDoesNotExist)) => {
@@ -220,5 +236,10 @@ impl Session {
     /// Whether the session's record could be read, and so perhaps its links can be listed.
     pub(crate) fn shows_internal_keys(&self) -> bool {
         matches!(lock(&self.0.ownership).proof, Proof::Record { .. })
+    }
+
+    /// Whether it has to be told [what the client writes](Self::note_record).
+    pub(crate) fn needs_witnesses(&self) -> bool {
+        matches!(lock(&self.0.ownership).proof, Proof::Witnesses)
     }
 }

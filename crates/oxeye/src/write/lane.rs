@@ -28,7 +28,7 @@ use crate::{Error, ErrorKind, Key, Result, Session, session};
 /// How long replies may still come from a node that no longer leads the shard.
 const HANDOVER_GRACE: Duration = Duration::from_secs(1);
 /// An unused stream is closed after one to two of these, before a proxy cuts it under a write.
-const IDLE: Duration = Duration::from_secs(20);
+const IDLE: Duration = Duration::from_secs(10);
 
 struct Lane {
     queue: Queue<WriteJob>,
@@ -44,6 +44,8 @@ struct Lane {
     /// What has to be done before the front job can leave. Later jobs wait behind it.
     chore: Option<BoxFuture<Done>>,
     session: Option<Session>,
+    /// A session whose records are its proof.
+    witnessed: Option<Session>,
     sequences: Checked,
     /// They hold for the open stream.
     verdicts: Verdicts,
@@ -92,6 +94,7 @@ pub(super) async fn run(queue: Queue<WriteJob>) {
         batch_bytes: context.config.batch_bytes,
         chore: None,
         session: None,
+        witnessed: None,
         sequences: Checked::default(),
         verdicts: Verdicts::default(),
     };
@@ -329,6 +332,7 @@ impl Lane {
                 self.stream = Some(Stream { call, address, answered, used, deposed, confirmed });
             }
             Done::Confirmed(_, Ok(session)) => {
+                self.witnessed = session.needs_witnesses().then(|| session.clone());
                 if let Some(stream) = &mut self.stream {
                     stream.confirmed = Some(session);
                 }
@@ -405,6 +409,9 @@ impl Lane {
         (stream.answered, self.renewed) = (true, false);
         self.queue.succeeded();
         self.written.send_modify(|written| response.note(written));
+        if let Some(session) = &self.witnessed {
+            response.tell(session, &batch.jobs);
+        }
         flight.finish(None);
         response.answer(batch.jobs, self.queue.shard(), &stream.address);
         Ok(())

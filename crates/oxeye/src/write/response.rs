@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 use oxeye_proto::fields::{self, Field, Outcome};
-use oxeye_proto::messages::Version;
+use oxeye_proto::messages::{Status, Version};
 use prost::Message;
 
 use super::Written;
@@ -11,7 +11,7 @@ use crate::lane::Vacated;
 use crate::prefetch::{FOLLOWER, LEAD, prefetch};
 use crate::reply::Answer;
 use crate::transport::Address;
-use crate::{Error, Result};
+use crate::{Error, Result, Session};
 
 /// A `WriteResponse`, read in place.
 pub(super) struct Response<'a> {
@@ -70,6 +70,25 @@ impl<'a> Response<'a> {
         let version = self.last_version.and_then(|version| Version::decode(version).ok());
         written.version_id = version.map(|version| version.version_id);
         written.sequences += u64::from(self.has_sequence);
+    }
+
+    /// Tells `session` which records it has gained and lost.
+    pub(super) fn tell(&self, session: &Session, jobs: &[WriteJob]) {
+        let outcomes = self.outcomes.iter().map(|(encoded, _)| Outcome::of_write(encoded));
+        for (job, outcome) in jobs.iter().zip(outcomes.flatten()) {
+            let version = outcome.version.and_then(|version| Version::decode(version).ok());
+            match job.operation {
+                _ if outcome.status != Status::Ok as i32 => {}
+                Operation::DeleteRange { .. } => session.forget_records(),
+                // A released claim is anybody's to delete.
+                Operation::Put { ref value, .. }
+                    if value.is_empty() && job.key.starts_with(b"/oxeye/") =>
+                {
+                    session.note_record(&job.key, None)
+                }
+                _ => session.note_record(outcome.key.unwrap_or(&job.key), version),
+            }
+        }
     }
 
     pub(super) fn answer(self, jobs: Vec<WriteJob>, shard: i64, address: &Address) {

@@ -2,14 +2,14 @@
 
 use oxeye::{Client, ErrorKind, KeyOrder, RegistrationEvent, State, Status};
 use oxeye_proto::messages::{
-    GetResponse, NotificationBatch, ReadRequest, ReadResponse, WriteResponse,
+    GetResponse, NotificationBatch, ReadRequest, ReadResponse, WriteRequest, WriteResponse,
 };
 use oxeye_testkit::internal::CallsExt;
 use oxeye_testkit::{Code, Method, Proxy, simulate};
 use tokio::time::{sleep, timeout};
 
 use crate::shared::{acquired, assert_converges, claims, soon, wait_in_line};
-use crate::support::{Stage, seconds};
+use crate::support::{Stage, builder, seconds};
 
 const GATEWAYS: [fn(&Proxy); 3] = [
     |proxy| drop(proxy.deny_internal_keys()),
@@ -81,6 +81,52 @@ fn a_claim_that_outlives_its_session_is_cleared_and_leads_no_election() {
             assert_eq!(soon(leaders.try_next()).await.unwrap(), Some(None));
         });
     }
+}
+
+#[test]
+fn a_token_that_may_not_probe_tells_an_orphan_only_where_it_can_see_sessions() {
+    for hides_all in [false, true] {
+        simulate(1, async |network| {
+            let stage = Stage::start(&network, 1).await;
+            stage.proxy.calls(Method::Write).screen(|write: WriteRequest| {
+                let is_probe = write.puts.iter().any(|put| put.key.ends_with(b"probe"));
+                is_probe.then(|| Code::PermissionDenied.into())
+            });
+            let holder = builder(&network, stage.server.address()).identity("holder");
+            let holder = holder.connect().await.unwrap();
+            let _guard = holder.lock("l").await.unwrap();
+            stage.proxy.new_calls(Method::Read).rewrite(move |mut reply: ReadResponse| {
+                let is_hidden = |value: &[u8]| {
+                    value.starts_with(b"\x08\x98\x75") && (hides_all || value.ends_with(b"holder"))
+                };
+                for get in
+                    reply.gets.iter_mut().filter(|it| it.value.as_deref().is_some_and(is_hidden))
+                {
+                    *get = GetResponse { status: 1, ..Default::default() };
+                }
+                vec![reply]
+            });
+            let taken = connect(&stage).await.try_lock("l").await.unwrap();
+            assert_eq!(taken.is_none(), hides_all);
+        });
+    }
+}
+
+#[test]
+fn a_mirror_follows_a_node_that_tells_too_low_an_offset_and_has_the_batch() {
+    simulate(1, async |network| {
+        let stage = Stage::start(&network, 1).await;
+        stage.proxy.deny_internal_keys();
+        let (client, writer) = (connect(&stage).await, stage.direct().await);
+        writer.put("/m/a", "1").await.unwrap();
+        let mirror = client.mirror("/m/").await.unwrap();
+        stage.proxy.new_calls(Method::GetNotifications).rewrite(|batch: NotificationBatch| {
+            let offset = if batch.timestamp == 0 { 0 } else { batch.offset };
+            vec![NotificationBatch { offset, ..batch }]
+        });
+        writer.put("/m/a", "2").await.unwrap();
+        assert_converges(&mirror, &writer, "/m/").await;
+    });
 }
 
 #[test]

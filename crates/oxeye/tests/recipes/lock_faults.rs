@@ -282,8 +282,8 @@ fn a_holder_without_notifications_learns_that_its_entry_was_deleted() {
 }
 
 #[test]
-fn a_waiter_clears_a_claim_whose_session_the_server_forgot_in_a_restart_and_no_other() {
-    for forgets in [true, false] {
+fn a_rival_clears_a_claim_whose_session_the_server_forgot_in_a_restart_and_no_other() {
+    for (forgets, waits) in [(true, true), (true, false), (false, true)] {
         simulate(1, async |network| {
             let natural = TestServer::builder().key_order(KeyOrder::Natural);
             let mut stage = Stage::with(&network, natural).await;
@@ -298,11 +298,16 @@ fn a_waiter_clears_a_claim_whose_session_the_server_forgot_in_a_restart_and_no_o
                 let is_holders = beat.session_id == id && keep.send(()).is_ok();
                 (is_holders && forgets).then(|| Reason::SessionNotFound.into())
             });
-            let waiter = wait_in_line(&client, "l", 2).await;
+            let rival = tokio::spawn(async move {
+                while !waits && client.try_lock("l").await.unwrap().is_none() {
+                    sleep(seconds(3)).await;
+                }
+                client.lock("l").await.unwrap()
+            });
             sleep(seconds(44)).await;
-            assert!(!waiter.is_finished());
+            assert!(!rival.is_finished());
             sleep(seconds(200)).await;
-            assert_eq!((waiter.is_finished(), guard.is_lost()), (forgets, forgets));
+            assert_eq!((rival.is_finished(), guard.is_lost()), (forgets, forgets));
             assert_eq!(beats.try_iter().count(), 1);
         });
     }

@@ -385,19 +385,60 @@ fn without_internal_keys_an_expiry_is_announced_at_the_next_heartbeat() {
     }
 }
 
+/// A token that may touch only the application's own keys.
+fn confine(proxy: &Proxy) {
+    proxy.deny_internal_keys();
+    proxy.calls(Method::Write).refuse(Code::PermissionDenied);
+}
+
 #[test]
-fn a_session_that_nothing_can_prove_lasts_until_the_first_restart() {
+fn with_a_confined_token_a_session_is_proved_by_its_records_while_it_has_any() {
     simulate(0, async |network| {
         let mut stage = Stage::start(&network, 1).await;
-        stage.proxy.deny_internal_keys();
-        stage.proxy.calls(Method::Write).refuse(Code::PermissionDenied);
+        confine(&stage.proxy);
         let client = stage.client().await;
         let session = hold(&client, "/a").await;
+        stage.server.restart().await.unwrap();
+        sleep(seconds(20)).await;
+        stage.server.split(0, Split::Busy { replayed: 0 });
         sleep(seconds(100)).await;
-        assert_eq!(hold(&client, "/b").await.id(), session.id());
+        assert_eq!(hold(&client, "/a").await.id(), session.id());
+        client.delete("/a").await.unwrap();
+        sleep(seconds(100)).await;
+        assert!(!session.is_lost());
         stage.server.restart().await.unwrap();
         let cause = timeout(seconds(2), session.lost()).await.unwrap();
         assert!(cause.to_string().contains("nor write under `/oxeye/`"), "{cause}");
+    });
+}
+
+#[test]
+fn with_a_confined_token_a_wipe_of_which_a_proxy_shows_no_sign_is_found() {
+    simulate(0, async |network| {
+        let mut stage = Stage::start(&network, 1).await;
+        confine(&stage.proxy);
+        let client = stage.client().await;
+        let old = hold(&client, "/a").await;
+        stage.proxy.open_calls(Method::GetShardAssignments).mute();
+        let _other = give_id_away(&mut stage, &old, "other").await;
+        assert_eq!(timeout(seconds(31), old.lost()).await.unwrap().kind(), LOST);
+    });
+}
+
+#[test]
+fn a_session_that_is_lost_in_a_child_has_its_records_deleted_and_its_id_left_alone() {
+    simulate(0, async |network| {
+        let (mut cluster, client) = cluster(&network, 1).await;
+        let client = client.connect().await.unwrap();
+        let session = hold(&client, "/a").await;
+        cluster.split(0, Split::Busy { replayed: 0 });
+        let calls = |method| cluster.nodes().iter().map(move |node| node.new_calls(method));
+        let closes: Vec<_> = calls(Method::CloseSession).collect();
+        calls(Method::KeepAlive).for_each(|beats| drop(beats.hold_replies()));
+        session.lost().await;
+        sleep(seconds(1)).await;
+        assert_eq!(value(&client, "/a").await, "-");
+        assert!(closes.iter().all(|closes| closes.count() == 0));
     });
 }
 

@@ -2,13 +2,14 @@
 
 use std::time::Duration;
 
-use oxeye_proto::messages::{NotificationBatch, NotificationsRequest};
+use oxeye_proto::messages::{NotificationBatch, NotificationsRequest, WriteRequest, WriteResponse};
 use oxeye_proto::method::Method;
 use oxeye_proto::{frame, internal};
 use tokio::time::timeout;
 
 use crate::recipes::retry::may_pass;
 use crate::routing::{ShardKey, retry};
+use crate::session::in_time;
 use crate::transport::decode;
 use crate::{Client, Error, Health, Record, Result};
 
@@ -56,7 +57,11 @@ impl<'a> Fence<'a> {
             // No node can be behind a shard without entries.
             None if least < 0 => return Ok(None),
             // The key is missing, hidden or refused. A new call's first batch tells the same.
-            None => self.first_batch(None).await?,
+            None => match self.first_batch(None).await? {
+                // After an unclean restart Oxia tells too low an offset, and has the batch.
+                told if told < least => self.replayed(least).await?.unwrap_or(told),
+                told => told,
+            },
         };
         if offset < least {
             let why = "the node that answers reads is behind the notifications";
@@ -66,33 +71,49 @@ impl<'a> Fence<'a> {
     }
 
     /// A subscription that cannot read its shard's position starts after writes that reads may not
-    /// see yet. They have been applied once a later write has, and this one can change nothing.
+    /// see yet. They have been applied once a later write has, and this one is empty.
     pub(super) async fn await_applied(&self) -> Result<()> {
-        let barrier = self.client.delete("/oxeye/barrier").shard(self.shard).if_version(-1);
-        match (barrier.repeatable().await, self.least) {
+        let (context, shard) = (self.client.context(), self.shard_key().await?);
+        let empty = &WriteRequest { shard: Some(shard.id), ..WriteRequest::default() };
+        let write = |address| async move {
+            let write = context.pool.unary::<WriteResponse>(&address, Method::Write, empty);
+            in_time(&context.config, write).await
+        };
+        match (retry(context, shard, context.config.request_timeout, write).await, self.least) {
             (Err(error), _) if may_pass(&error) => Err(error),
             // For a token that may not write: a batch is sent once it is applied, if there is one.
-            (Err(error), Some(least @ 0..)) if error.is_rejection() => {
-                let batch = timeout(APPLY_TIME, self.first_batch(Some(least - 1))).await;
-                batch.map_or(Ok(()), |batch| batch.map(drop))
-            }
+            (Err(_), Some(least @ 0..)) => self.replayed(least).await.map(drop),
             _ => Ok(()),
         }
     }
 
+    /// The offset of the first stored batch from `offset` on, if one comes.
+    async fn replayed(&self, offset: i64) -> Result<Option<i64>> {
+        timeout(APPLY_TIME, self.first_batch(Some(offset - 1))).await.ok().transpose()
+    }
+
+    async fn shard_key(&self) -> Result<ShardKey> {
+        self.client.context().shard_map().await?.by_id(self.shard)
+    }
+
     /// The offset of the first batch on a notification call.
     async fn first_batch(&self, start_offset_exclusive: Option<i64>) -> Result<i64> {
-        let context = self.client.context();
-        let map = context.shard_map().await?;
-        let shard: Option<ShardKey> = map.keys().find(|shard| shard.id == self.shard);
-        let shard = shard.ok_or_else(|| Error::shard_not_found(self.shard))?;
+        let (context, shard) = (self.client.context(), self.shard_key().await?);
         let request = &NotificationsRequest { shard: shard.id, start_offset_exclusive };
         let ask = |address| async move {
-            let open =
-                context.pool.call(&address, Method::GetNotifications, frame::encode(request));
-            let message = open.await?.message().await?;
-            let message = message.ok_or_else(|| Error::unavailable("the server ended the call"))?;
-            Ok(decode::<NotificationBatch>(message)?.offset)
+            let (method, request) = (Method::GetNotifications, frame::encode(request));
+            let first = async {
+                let mut call = context.pool.call(&address, method, request).await?;
+                while let Some(message) = call.message().await? {
+                    // Newer servers confirm a resumed call with a batch that has no timestamp.
+                    let batch = decode::<NotificationBatch>(message)?;
+                    if batch.timestamp != 0 || start_offset_exclusive.is_none() {
+                        return Ok(batch.offset);
+                    }
+                }
+                Err(Error::unavailable("the server ended the call"))
+            };
+            in_time(&context.config, first).await
         };
         retry(context, shard, context.config.request_timeout, ask).await
     }

@@ -15,7 +15,6 @@ use super::lookout::{Hook, Lookout};
 use crate::backoff::Backoff;
 use crate::recipes::ORPHAN_CHECK;
 use crate::recipes::retry::{may_pass, retry};
-use crate::session::ForeignSession;
 use crate::sync::lock;
 use crate::{Client, Error, ErrorKind, Lease, Record, Result};
 
@@ -110,10 +109,8 @@ impl Claim {
     /// Waits until the entry is first or missing, if the claim waits.
     async fn advance(&self, entry: &Entry, number: u64, bell: &Arc<Notify>) -> Result<Standing> {
         let mut backoff = self.client.context().backoff();
-        // It outlasts the rounds, since a forgotten session shows only over time.
-        let mut rival = None;
         loop {
-            let round = self.round(entry, number, bell, &mut rival).await;
+            let round = self.round(entry, number, bell).await;
             match self.accept(round, &mut backoff).await.transpose()? {
                 Some(Some(standing)) => return Ok(standing),
                 Some(None) => backoff.reset(),
@@ -123,12 +120,11 @@ impl Claim {
     }
 
     /// Reads the queue. If a claim is ahead, it returns nothing once that one may have gone.
-    async fn round<'a>(
-        &'a self,
+    async fn round(
+        &self,
         entry: &Entry,
         number: u64,
         bell: &Arc<Notify>,
-        rival: &mut Option<ForeignSession<'a>>,
     ) -> Result<Option<Standing>> {
         let ahead = match look(&entry.attempt, number).await? {
             Standing::Behind(ahead) => ahead,
@@ -138,9 +134,7 @@ impl Claim {
         // A guard that was dropped before this call must not make it fail.
         let is_leaving = |id| Attempts::of(&self.client).is_leaving(id);
         let mut waits = self.waits || AttemptId::of(&ahead).is_some_and(is_leaving);
-        rival.take_if(|known| Some(known.id()) != ahead.version.session_id);
-        let rival = rival.get_or_insert_with(|| self.queue.session_of(&ahead));
-        while stands(&self.queue, &ahead, rival).await? {
+        while stands(&self.queue, &ahead).await? {
             *lock(&self.trouble) = None;
             if !waits {
                 return Ok(Some(Standing::Behind(ahead)));
@@ -178,7 +172,8 @@ async fn look(attempt: &Attempt, number: u64) -> Result<Standing> {
 }
 
 /// Whether `claim` is still there. It is deleted if it has outlived its session.
-async fn stands(queue: &Queue, claim: &Record, session: &mut ForeignSession<'_>) -> Result<bool> {
+async fn stands(queue: &Queue, claim: &Record) -> Result<bool> {
+    let session = queue.session_of(claim);
     let is_same = |now: &Record| is_claim(now) && now.version.session_id == Some(session.id());
     let Some(claim) = queue.get(claim.key.clone()).await?.filter(is_same) else {
         return Ok(false);
