@@ -137,8 +137,8 @@ impl ClientBuilder {
         self
     }
 
-    /// States the namespace's key order. The client otherwise finds it by reading an internal key,
-    /// so this is needed only where that is forbidden.
+    /// States the namespace's key order. The client finds it by reading an internal key, so this is
+    /// needed only where that is forbidden. If the server shows another, what needs the order fails.
     pub fn key_order(mut self, order: KeyOrder) -> Self {
         self.config.key_order = Some(order);
         self
@@ -210,7 +210,7 @@ impl ClientBuilder {
     }
 
     /// How many bytes of events wait for a subscriber before it is paused, to resume later from
-    /// where it stopped. The default is 4 MiB; one batch per shard may come on top.
+    /// where it stopped. The default is 4 MiB; two batches per shard may come on top.
     pub fn subscription_buffer_bytes(mut self, bytes: usize) -> Self {
         self.config.subscription_buffer = bytes;
         self

@@ -83,7 +83,7 @@ fn poll_get(line: &mut Line, key: &Key, cx: &mut Context<'_>) -> Poll<Result<Opt
 /// Puts `waker` into `place`, and returns the one that it replaces. That may run any code as it is
 /// dropped, so it has to outlive the lock on `place`.
 #[inline]
-fn register(place: &mut Option<Waker>, waker: &Waker) -> Option<Waker> {
+pub(crate) fn register(place: &mut Option<Waker>, waker: &Waker) -> Option<Waker> {
     match place {
         Some(known) if known.will_wake(waker) => None,
         _ => place.replace(waker.clone()),

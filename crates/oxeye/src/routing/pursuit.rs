@@ -30,7 +30,8 @@ impl Pursuit {
     /// Where to make the next attempt.
     pub(crate) fn place(&mut self) -> Place {
         let assigned = self.router.routing.borrow().place(self.shard);
-        if !assigned.is_same(&self.assigned) {
+        // A hint can come late, and a shard that is gone has no leader to ask.
+        if !assigned.is_same(&self.assigned) || matches!(assigned, Place::Replaced) {
             self.hint = None;
             self.assigned = assigned.clone();
         }

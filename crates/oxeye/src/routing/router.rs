@@ -39,6 +39,8 @@ pub(crate) struct Routing {
     /// The shards, each with the leader that the client follows.
     pub(crate) map: Option<Arc<ShardMap>>,
     pub(super) succession: Succession,
+    /// Rises from a random number whenever `map` changes.
+    changes: u64,
     /// Why no request can succeed, until the next snapshot comes.
     pub(crate) fatal: Option<Error>,
     /// Set while there is no map and every address has been found unreachable.
@@ -57,11 +59,12 @@ impl Routing {
 
 impl Router {
     pub(crate) fn new(namespace: &str, pool: Arc<Pool>) -> Self {
+        let routing = Routing { changes: pool.randomness.fork().u64(..), ..Routing::default() };
         Self {
             namespace: namespace.into(),
             nodes: Mutex::new(pool.seeds.clone()),
             pool,
-            routing: watch::Sender::default(),
+            routing: watch::Sender::new(routing),
             doubt: Notify::new(),
             disputed: Notify::new(),
             hints: Mutex::default(),
@@ -95,7 +98,9 @@ impl Router {
         self.routing.send_if_modified(|routing| {
             change(&mut routing.succession);
             is_disputed = !routing.succession.disputes().is_empty();
-            std::mem::replace(&mut routing.map, routing.succession.map()) != routing.map
+            let before = std::mem::replace(&mut routing.map, routing.succession.map());
+            routing.changes = routing.changes.wrapping_add((before != routing.map).into());
+            before != routing.map
         });
         if is_disputed {
             self.disputed.notify_one();
@@ -120,6 +125,13 @@ impl Router {
 
     pub(crate) fn health(&self) -> Health {
         lock(&self.health).clone()
+    }
+
+    /// A number that stays the same only while the assignments neither change nor fail. No other
+    /// client has it.
+    pub(crate) fn epoch(&self) -> u64 {
+        let failures = lock(&self.health).failures;
+        self.routing.borrow().changes.wrapping_add(failures)
     }
 
     /// Why a shard has no known leader.

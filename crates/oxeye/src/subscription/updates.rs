@@ -11,6 +11,7 @@ use futures_core::Stream;
 use super::Listener;
 use super::callback::{Control, Deliver, listen};
 use super::health::Board;
+use crate::reply::register;
 use crate::sync::{BoxFuture, Task, Tasks, lock};
 use crate::{Client, Error, Result, Status, StatusWatch};
 
@@ -163,7 +164,8 @@ impl<T: Send + 'static> Deliver for Updates<T> {
         if let Some(failure) = &mut mail.ended {
             return Poll::Ready(failure.take().map(Err));
         }
-        mail.waker = Some(cx.waker().clone());
+        let replaced = register(&mut mail.waker, cx.waker());
+        drop((mail, replaced));
         Poll::Pending
     }
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use futures_util::future::{join, join_all};
 use oxeye::{Change, Changes, Client, Key, Mirror, Record};
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use crate::faults::Fault;
 use crate::runner::explore;
@@ -73,10 +73,17 @@ async fn follow(world: &World, client: &Client, puts: &Puts) {
     let view = View::new(first.iter().map(|record| (record.key.clone(), record.clone())).collect());
     let mut audit = Audit { world, puts, seen: BTreeMap::new() };
     first.iter().for_each(|record| audit.put(record));
+    let converges = async {
+        world
+            .recover_requests("a mirror to equal the store", converge(world, &mirror, &view, 1))
+            .await;
+        let stays = timeout(Duration::from_secs(60), converge(world, &mirror, &view, 3));
+        stays.await.expect("a mirror follows late writes");
+    };
     tokio::select! {
         biased;
         () = read(world, changes, &view, audit) => {}
-        () = world.recover("a mirror to equal the store", converge(world, &mirror, &view)) => {}
+        () = converges => {}
     }
 }
 
@@ -131,11 +138,11 @@ impl Audit<'_> {
     }
 }
 
-/// Waits until the mirror and the view equal the store, and go on doing so.
-async fn converge(world: &World, mirror: &Mirror, view: &View) {
+/// Waits until the mirror and the view equal the store so many `times` in a row.
+async fn converge(world: &World, mirror: &Mirror, view: &View, times: u32) {
     let (inspector, mut equal) = (world.inspector().await, 0);
-    while equal < 3 {
-        sleep(Duration::from_secs(2)).await;
+    while equal < times {
+        sleep(Duration::from_millis(if equal == 0 { 500 } else { 2000 })).await;
         let mut records = inspector.range_scan().prefix(PREFIX).collect().await.unwrap();
         records.sort_by_key(|record| (record.version.modified_ms, record.shard));
         let stored: BTreeMap<_, _> = records.iter().map(|record| (&record.key, record)).collect();

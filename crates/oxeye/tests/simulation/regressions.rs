@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use oxeye::{Client, ErrorKind, Event, GapReason, Mirror, Notifications};
-use oxeye_testkit::{Cluster, Code, Cut, Method, Split, TestServer, simulate};
+use oxeye_testkit::{Cluster, Code, Cut, Method, Reason, Split, Status, TestServer, simulate};
 use tokio::time::{sleep, timeout};
 
 /// One shard, led by node 0 of three, and a client that takes its assignments from node 2.
@@ -267,5 +267,23 @@ fn a_session_whose_shard_a_wipe_has_taken_is_not_the_callers_mistake() {
         let error = client.put("key", "").ephemeral_in(&session).await.unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Unavailable, "{error}");
         assert_eq!(session.lost().await.kind(), ErrorKind::SessionLost);
+    });
+}
+
+#[test]
+fn a_hint_that_comes_after_a_split_does_not_hold_writes_at_the_parent() {
+    with_cluster(async |cluster, client| {
+        let writes = cluster.node(0).calls(Method::WriteStream);
+        let muted = writes.mute();
+        let first = client.put("a", "").repeatable().send().await.unwrap();
+        sleep(Duration::from_millis(100)).await;
+        cluster.split(0, Split::Busy { replayed: 0 });
+        sleep(Duration::from_millis(100)).await;
+        let at_parent = cluster.node(1).new_calls(Method::WriteStream).shard(0);
+        let hint = Status::from(Reason::NotLeader).with_leader(cluster.node(1).address());
+        cluster.node(0).open_calls(Method::WriteStream).cut(hint);
+        muted.lift();
+        first.await.unwrap();
+        assert_eq!(at_parent.count(), 0);
     });
 }

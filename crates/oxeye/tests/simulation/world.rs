@@ -22,6 +22,8 @@ const RECOVERY: Duration = Duration::from_secs(30);
 const RECOVERY_FROM_MUTES: Duration = Duration::from_secs(10);
 const REQUEST_TIMEOUTS: [u64; 3] = [2, 10, 30];
 
+type Lives = Vec<RangeInclusive<Duration>>;
+
 pub(crate) struct World {
     network: Network,
     addresses: Vec<String>,
@@ -39,8 +41,9 @@ pub(crate) struct World {
     upheavals: RefCell<Vec<Upheaval>>,
     /// Each fault that has struck, with its time.
     pub(crate) strikes: RefCell<Vec<(Duration, Fault)>>,
-    /// Every shard there has been. After a wipe, an id can come back with other hashes.
-    shards: RefCell<BTreeSet<(i64, u32, u32)>>,
+    /// Every shard there has been, by id and hashes, with the times at which it was there. After a
+    /// wipe, an id can come back with other hashes.
+    shards: RefCell<BTreeMap<(i64, u32, u32), Lives>>,
     /// Kept until the end, so that only `close` can have ended their tasks and calls.
     clients: RefCell<Vec<Client>>,
     report: RefCell<Report>,
@@ -227,21 +230,51 @@ impl World {
 
     pub(crate) fn record_shards(&self, cluster: &Cluster) {
         let shards = cluster.shards().into_iter().map(|id| (id, cluster.hashes(id).into_inner()));
-        self.shards.borrow_mut().extend(shards.map(|(id, (min, max))| (id, min, max)));
+        let present: BTreeSet<_> = shards.map(|(id, (min, max))| (id, min, max)).collect();
+        let (mut known, now) = (self.shards.borrow_mut(), self.now());
+        for shard in &present {
+            let is_there =
+                |lives: &Lives| lives.last().is_some_and(|it| *it.end() == Duration::MAX);
+            let was_anothers = known.keys().any(|it| it.0 == shard.0 && it != shard);
+            if !is_there(known.entry(*shard).or_default()) && was_anothers {
+                self.record(Change::IdReused, shard.1..=shard.2);
+            }
+        }
+        for (shard, lives) in known.iter_mut() {
+            match (
+                lives.last_mut().filter(|it| *it.end() == Duration::MAX),
+                present.contains(shard),
+            ) {
+                (Some(life), false) => *life = *life.start()..=now,
+                (None, true) => lives.push(now..=Duration::MAX),
+                _ => {}
+            }
+        }
     }
 
     /// Whether a shard with this id has ever held one of `hashes`.
     pub(crate) fn shard_overlaps(&self, shard: i64, hashes: &RangeInclusive<u32>) -> bool {
         let shards = self.shards.borrow();
         shards
-            .iter()
+            .keys()
             .any(|&(id, min, max)| id == shard && min <= *hashes.end() && *hashes.start() <= max)
+    }
+
+    /// Whether the shard that had this id at the time `at`, or else the next to have it, held `key`.
+    pub(crate) fn shard_held(&self, shard: i64, key: &str, at: Duration) -> bool {
+        let shards = self.shards.borrow();
+        let lives = shards.iter().filter(|((id, ..), _)| *id == shard).flat_map(|(it, lives)| {
+            lives.iter().filter(|life| *life.end() >= at).map(|life| (*life.start(), it.1..=it.2))
+        });
+        let first = lives.min_by_key(|(start, _)| *start);
+        first.is_some_and(|(_, hashes)| hashes.contains(&key_hash(key.as_bytes())))
     }
 
     /// Whether some shard has held one of two keys and not the other.
     pub(crate) fn has_parted(&self, one: &str, other: &str) -> bool {
         let [one, other] = [one, other].map(|key| key_hash(key.as_bytes()));
-        let mut hashes = self.shards.borrow().clone().into_iter().map(|(_, min, max)| min..=max);
+        let shards = self.shards.borrow();
+        let mut hashes = shards.keys().map(|&(_, min, max)| min..=max);
         hashes.any(|hashes| hashes.contains(&one) != hashes.contains(&other))
     }
 

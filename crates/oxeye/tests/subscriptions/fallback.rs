@@ -249,3 +249,117 @@ fn passing_server_errors_do_not_let_a_loss_through() {
         assert_eq!(told(&mut events).await, ["trimmed", "/next"]);
     });
 }
+
+#[test]
+fn cuts_on_a_trimmed_shard_cost_one_gap_and_checks_replay_nothing_twice() {
+    for may_write in [true, false] {
+        simulate(0, async |network| {
+            let (stage, _writer, mut events) = start(&network, GATEWAYS[0]).await;
+            if !may_write {
+                stage.proxy.calls(Method::WRITES).refuse(Code::PermissionDenied);
+            }
+            stage.server.store().trim_history(0);
+            let mut gaps = 0;
+            for _ in 0..3 {
+                stage.proxy.open_calls(Method::SUBSCRIPTIONS).cut(Cut::Reset);
+                gaps += told(&mut events).await.len();
+                let calls = stage.proxy.new_calls(Method::GetNotifications);
+                sleep(seconds(20)).await;
+                assert!(calls.count() <= 8, "{} calls", calls.count());
+            }
+            assert_eq!(gaps, if may_write { 1 } else { 3 });
+        });
+    }
+}
+
+#[test]
+fn a_slow_consumer_in_a_child_gets_no_gap_for_its_pauses() {
+    simulate(0, async |network| {
+        let (stage, writer, _) = start(&network, GATEWAYS[0]).await;
+        let client = stage.builder().subscription_buffer_bytes(1).connect().await.unwrap();
+        let mut events = client.notifications().partition_key("p").await.unwrap();
+        sleep(seconds(1)).await;
+        stage.server.split(0, Split::Idle);
+        assert_eq!(told(&mut events).await, ["split"]);
+        for key in ["/a", "/b", "/c"] {
+            writer.put(key, "").partition_key("p").await.unwrap();
+        }
+        assert_eq!(told(&mut events).await, ["rewound", "/a", "/b", "/c"]);
+    });
+}
+
+#[test]
+fn a_childs_first_writes_are_found_behind_a_control_entry_and_at_its_parents_offset() {
+    for (earlier, control_entries) in [(20, 1), (0, 0)] {
+        simulate(0, async |network| {
+            let (stage, writer, mut events) = start(&network, GATEWAYS[0]).await;
+            for _ in 0..earlier {
+                round_trip(&writer, &mut events, "p").await;
+            }
+            let mut events = stage.client().await.notifications().partition_key("p").await.unwrap();
+            if earlier == 0 {
+                stage.server.store().trim_history(0);
+            }
+            sleep(seconds(1)).await;
+            stage.server.split(0, Split::Idle);
+            let shard = expect_gap(&mut events, GapReason::Split).await;
+            sleep(seconds(10)).await;
+            for _ in 0..control_entries {
+                stage.server.store().append_control_entry(shard);
+            }
+            for key in ["/a", "/b"] {
+                writer.put(key, "").partition_key("p").await.unwrap();
+            }
+            let expected = if earlier == 0 {
+                &["unproved", "/b"][..]
+            } else {
+                &["rewound", "trimmed", "/a", "/b"]
+            };
+            assert_eq!(told(&mut events).await, expected);
+        });
+    }
+}
+
+#[test]
+fn a_subscription_opens_promptly_in_a_rewound_child_that_is_being_written_to() {
+    simulate(0, async |network| {
+        let (stage, writer, mut events) = start(&network, GATEWAYS[0]).await;
+        for _ in 0..50 {
+            round_trip(&writer, &mut events, "p").await;
+        }
+        stage.server.store().trim_history(0);
+        stage.server.split(0, Split::Idle);
+        let writes = async {
+            loop {
+                writer.put("p", "").await.unwrap();
+                sleep(millis(200)).await;
+            }
+        };
+        let client = stage.client().await;
+        tokio::select! {
+            () = writes => {}
+            events = within(seconds(2), "opening", client.notifications().partition_key("p")) => {
+                drop(events.unwrap());
+            }
+        }
+    });
+}
+
+#[test]
+fn a_subscriber_that_started_in_an_unwritten_child_finds_its_writes_once_keys_are_withheld() {
+    simulate(0, async |network| {
+        let stage = Stage::start(&network, 1).await;
+        let writer = stage.direct().await;
+        for _ in 0..5 {
+            writer.put("p", "").await.unwrap();
+        }
+        sleep(seconds(1)).await;
+        stage.server.split(0, Split::Idle);
+        sleep(seconds(1)).await;
+        let mut events = stage.client().await.notifications().partition_key("p").await.unwrap();
+        stage.proxy.hide_internal_keys();
+        sleep(seconds(10)).await;
+        writer.put("p", "").await.unwrap();
+        assert_eq!(told(&mut events).await, ["rewound", "p"]);
+    });
+}

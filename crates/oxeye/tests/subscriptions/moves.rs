@@ -23,8 +23,8 @@ struct Watched {
 impl Watched {
     async fn start(network: &Network, options: fn(ClientBuilder) -> ClientBuilder) -> Self {
         let cluster = TestServer::builder().network(network).start_cluster(3).await.unwrap();
-        let client =
-            options(builder(network, cluster.addresses().join(","))).connect().await.unwrap();
+        let client = builder(network, cluster.addresses().join(",")).random_seed(0);
+        let client = options(client).connect().await.unwrap();
         let writer = builder(network, cluster.store_address()).connect().await.unwrap();
         let events = client.notifications().await.unwrap();
         let keys = client.sequence_updates("/queue", "queue").await.unwrap();
@@ -40,7 +40,8 @@ impl Watched {
     async fn expect_cancelled_at(&self, node: usize) {
         let node = self.cluster.node(node);
         within(millis(20), "cancelled", node.open_calls(DATA_CALLS).wait_for(0)).await;
-        assert!(node.calls(DATA_CALLS).log().iter().all(|call| call.end == Some(End::Cancelled)));
+        let calls = node.calls(DATA_CALLS).log();
+        assert!(calls.iter().all(|call| call.end == Some(End::Cancelled)), "{calls:#?}");
     }
 }
 

@@ -203,3 +203,73 @@ fn a_restart_after_idle_hours_is_no_gap() {
         assert_eq!(told(&mut events).await, ["/next"]);
     });
 }
+
+#[test]
+fn a_session_is_no_gap_in_an_idle_shard_that_may_be_a_child() {
+    for has_entries in [false, true] {
+        simulate(0, async |network| {
+            let stage = Stage::start(&network, 1).await;
+            let writer = stage.direct().await;
+            write(&writer, &["/before"]).await;
+            sleep(seconds(1)).await;
+            stage.server.split(0, Split::Busy { replayed: 0 });
+            sleep(seconds(1)).await;
+            let shard = writer.shards().into_iter().find(|shard| shard.owns("p")).unwrap().id;
+            if has_entries {
+                stage.server.store().append_control_entry(shard);
+            }
+            let mut events = stage.client().await.notifications().partition_key("p").await.unwrap();
+            stage.server.store().trim_history(shard);
+            sleep(seconds(10)).await;
+            // Neither batch shows the version id that it starts from.
+            let put = || writer.put("/a", "").partition_key("p");
+            match has_entries {
+                true => drop(tokio::try_join!(put().into_future(), put().into_future()).unwrap()),
+                false => drop(put().ephemeral().await.unwrap()),
+            }
+            let told = told(&mut events).await;
+            assert!(!told.is_empty() && told.iter().all(|key| key == "/a"), "{told:?}");
+        });
+    }
+}
+
+#[test]
+fn a_childs_first_write_is_found_under_a_control_entry_at_its_parents_offset() {
+    for deny in [false, true] {
+        simulate(0, async |network| {
+            let stage = Stage::start(&network, 1).await;
+            deny.then(|| stage.proxy.deny_internal_keys());
+            let writer = stage.direct().await;
+            write(&writer, &["p", "p"]).await;
+            let mut events = stage.client().await.notifications().partition_key("p").await.unwrap();
+            sleep(seconds(1)).await;
+            stage.server.split(0, Split::Idle);
+            let shard = next(&mut events).await.shard();
+            sleep(seconds(10)).await;
+            writer.put("/unseen", "").partition_key("p").await.unwrap();
+            stage.server.store().append_control_entry(shard);
+            writer.put("/next", "").partition_key("p").await.unwrap();
+            let told = told(&mut events).await;
+            assert_eq!(told, ["rewound", "/unseen", "/next"][..if deny { 1 } else { 3 }]);
+        });
+    }
+}
+
+#[test]
+fn a_cursor_from_between_a_gap_and_its_batch_needs_no_second_gap_after_a_restart() {
+    simulate(0, async |network| {
+        let mut stage = Stage::start(&network, 1).await;
+        let client = stage.client().await;
+        let start = client.notifications().await.unwrap().cursor();
+        write(&client, &["/lost"]).await;
+        stage.server.store().trim_history(0);
+        write(&client, &["/kept"]).await;
+        let mut events = client.notifications().resume(start).await.unwrap();
+        assert!(next(&mut events).await.key().is_none());
+        let between = events.cursor();
+        sleep(seconds(1)).await;
+        stage.server.restart().await.unwrap();
+        let mut events = stage.client().await.notifications().resume(between).await.unwrap();
+        assert_eq!(told(&mut events).await, ["/kept"]);
+    });
+}

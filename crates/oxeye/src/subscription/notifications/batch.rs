@@ -40,10 +40,6 @@ impl Batch {
         Self { rest: vec![Event::Gap { shard, reason }], weight: OVERHEAD, ..Self::default() }
     }
 
-    pub(super) fn is_gap(&self) -> bool {
-        self.records.is_empty() && matches!(self.rest[..], [Event::Gap { .. }])
-    }
-
     /// Adds an encoded `NotificationEntry`.
     #[inline(always)]
     fn add(&mut self, entry: &[u8], shard: i64, offset: i64) -> Result<(), Malformed> {

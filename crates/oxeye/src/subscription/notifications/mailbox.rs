@@ -12,6 +12,7 @@ use super::Cursor;
 use super::batch::Batch;
 use super::continuity::Position;
 use super::filter::Filter;
+use crate::reply::register;
 use crate::routing::ShardKey;
 use crate::subscription::health::{Board, Signal};
 use crate::sync::{Tasks, lock};
@@ -134,9 +135,8 @@ impl Mailbox {
         state.weight += letter.batch.weight;
         state.letters.push_back(letter.clone());
         let fill = match state.weight {
-            // A new feed knows less than this one, and might raise the gap again, for ever.
-            _ if unfinished == 0 && letter.batch.is_gap() => Fill::High,
-            weight if weight >= self.capacity => Fill::Full,
+            // A consumer that keeps up must not need a new feed for each large batch.
+            weight if weight >= self.capacity && unfinished > 0 => Fill::Full,
             weight if weight > self.capacity / 4 => Fill::High,
             _ => Fill::Low,
         };
@@ -159,7 +159,8 @@ impl Mailbox {
         if let Some(failure) = &mut state.failed {
             return Poll::Ready(failure.take().map(Err));
         }
-        state.waker = Some(cx.waker().clone());
+        let replaced = register(&mut state.waker, cx.waker());
+        drop((state, replaced));
         Poll::Pending
     }
 

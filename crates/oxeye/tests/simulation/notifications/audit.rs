@@ -157,8 +157,8 @@ impl Audit<'_> {
         let (earliest, latest) = write.applied.clone().into_inner();
         let is_gap = |item: &Item<'_>| item.at >= earliest && self.is_gap_over(item, write);
         let is_later = |item: &Item<'_>| {
-            self.concerns(item, write)
-                && item.write.is_some_and(|other| *other.applied.start() > latest)
+            let at = item.write.map(|other| *other.applied.start()).filter(|at| *at > latest);
+            at.is_some_and(|at| self.world.shard_held(item.event.shard(), &write.key, at))
         };
         match self.items.iter().find(|item| is_gap(item) || is_later(item)) {
             Some(item) if is_gap(item) => self.world.count("writes covered by a gap"),
@@ -277,6 +277,6 @@ fn explains(change: Change, reason: GapReason, is_rewound: bool) -> bool {
         // The rewound child of a split loses writes at an election, and nothing shows it.
         Change::Election => is_rewound && reason == GapReason::Rewound,
         Change::KeysWithheld => matches!(reason, GapReason::Trimmed | GapReason::Unproved),
-        Change::EarlyExpiry => false,
+        Change::EarlyExpiry | Change::IdReused => false,
     }
 }

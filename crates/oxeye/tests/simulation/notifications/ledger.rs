@@ -178,7 +178,7 @@ impl<'a> Ledger<'a> {
                     then <= now && (its_put.version.id < put.version.id || is_erased(then..=now));
                 // They may have been sent to two children, which an erasure has joined again.
                 let went_apart = || {
-                    is_erased(Duration::ZERO..=now)
+                    is_erased(Duration::ZERO..=now.max(then))
                         && self.world.has_parted(&earlier.key, &write.key)
                 };
                 assert!(is_later || went_apart(), "{write:?} overtook {earlier:?}");

@@ -12,7 +12,7 @@
 
 mod position;
 
-pub(super) use self::position::{Head, Lineage, Position, Stamp, Term};
+pub(super) use self::position::{Head, Lineage, Position, Stamp, Term, stay};
 use super::GapReason;
 
 /// What has been read so far for one decision.
@@ -22,6 +22,7 @@ pub(super) struct Evidence {
     pub(super) any_stored: Option<bool>,
     pub(super) last_own: Option<Option<i64>>,
     pub(super) last_stored: Option<Option<Stamp>>,
+    pub(super) has_begun_again: Option<bool>,
 }
 
 /// The read that a decision needs next.
@@ -34,6 +35,8 @@ pub(super) enum Need {
     LastOwn(i64, i64),
     /// The last batch stored at or below this offset.
     LastStored(i64),
+    /// Whether a child has stored a batch of its own up to this position, and after it in time.
+    BegunAgain(Position),
 }
 
 /// What a quiet call turns out to be.
@@ -73,6 +76,8 @@ pub(super) struct CallRecord {
     /// Its server has had nothing left to send, and has not had to wait for us since. So it sends
     /// each batch as it is written, before it can be trimmed.
     pub(super) caught_up: bool,
+    /// A check has found it to be caught up.
+    pub(super) checked: bool,
     /// The millisecond of our last batch is over.
     pub(super) later: bool,
     /// The shard as it was last confirmed, if the servers have not all been down since.
@@ -81,6 +86,15 @@ pub(super) struct CallRecord {
     pub(super) last_version_id: Option<i64>,
     /// Whether the shard's id allows it to be the child of a split.
     pub(super) may_be_a_child: bool,
+    /// Whether the shard has been seen to add entries of its own, so that its offsets cannot fall.
+    pub(super) has_own_entries: bool,
+}
+
+impl CallRecord {
+    /// Whether the shard may be the child of a split that has not been written to.
+    pub(super) fn may_be_unwritten(self) -> bool {
+        self.may_be_a_child && !self.has_own_entries
+    }
 }
 
 impl Position {
@@ -119,8 +133,11 @@ impl Position {
             let older = head.timestamp < self.timestamp;
             return Ok(if older { rewound } else { Probed::Lost(GapReason::Trimmed, current) });
         }
-        if self.timestamp.is_none() && !self.is_held_by(head, call) {
-            return Ok(Probed::Lost(GapReason::Unproved, current));
+        let may_have_begun_again = self.lineage == Lineage::Child && head.ends_in_own_entry;
+        if self.timestamp.is_none() && (may_have_begun_again || !self.is_held_by(head, call)) {
+            let reason =
+                if head.offset > self.mark { GapReason::Trimmed } else { GapReason::Unproved };
+            return Ok(Probed::Lost(reason, current));
         }
         // Trimming takes the oldest first, so nothing above our position is gone while something at
         // or below it is stored.
@@ -153,6 +170,10 @@ impl Position {
                 let head = evidence.head.ok_or(Need::Head)?;
                 return Ok(Admitted::Lost(GapReason::Rewound, self.rewound_to(head)));
             }
+            if self.is_surprised_by(batch) {
+                let before = Self { mark: self.offset, lineage: Lineage::Rewound, ..self };
+                return Ok(Admitted::Deliver(Some(GapReason::Unproved), before.after(batch)));
+            }
             let leftover = batch.inherited && self.lineage == Lineage::Rewound;
             return Ok(if leftover { Admitted::Skip(self.after(batch)) } else { deliver });
         }
@@ -166,7 +187,14 @@ impl Position {
         // A server that was wiped and has been written past our offset shows no jump at all, so the
         // first batch of every call is checked against the stored batch that it follows.
         let last = evidence.last_stored.ok_or(Need::LastStored(self.mark))?;
-        let is_refuted = last.is_some_and(|last| self.is_refuted_by(last));
+        let mut is_refuted = last.is_some_and(|last| self.is_refuted_by(last));
+        // A rewound child's control entries leave inherited batches in place.
+        if !is_refuted && last.is_some_and(|it| it.inherited) && self.knows_its_last_batch() {
+            is_refuted = evidence.has_begun_again.ok_or(Need::BegunAgain(self))?;
+        }
+        if !is_refuted && self.is_just_before(batch) {
+            return Ok(deliver);
+        }
         if last.is_some() && !is_refuted && self.timestamp.is_some() {
             return Ok(deliver);
         }
@@ -176,8 +204,10 @@ impl Position {
             position.offset = position.offset.min(batch.offset - 1);
             return Ok(Admitted::Lost(GapReason::Rewound, position));
         }
-        let is_whole = last.is_some()
-            || (nothing_skipped && !self.may_have_been_blind(head, first_version_id, call));
+        let is_whole = last.is_some_and(|last| !self.is_surprised_by(last))
+            || (last.is_none()
+                && nothing_skipped
+                && !self.may_have_been_blind(head, first_version_id, call));
         let reason = match (is_whole, self.is_held_by(head, call)) {
             (true, true) => None,
             _ if last.is_some() => Some(GapReason::Unproved),
@@ -203,12 +233,13 @@ impl Position {
         if self.lineage != Lineage::Plain {
             return self.lineage == Lineage::Child && self.mark >= 0;
         }
-        // A subscriber that started in such a child does not know of the split. A batch from the
-        // present term rules it out, and so do version ids that go on from ours.
-        let is_from_before = head.term.is_some_and(|term| self.timestamp <= Some(term.began));
+        // A subscriber that started in such a child does not know of the split. An entry of the
+        // shard's own rules it out, and so do version ids that go on from ours.
+        let is_from_before =
+            self.timestamp.zip(head.term).is_some_and(|(ours, term)| ours <= term.began);
         let before_batch = first_id.map(|id| id - 1).or(head.last_version_id);
         let ids_go_on = before_batch.is_some() && before_batch == call.last_version_id;
-        call.may_be_a_child && self.mark >= 0 && is_from_before && !ids_go_on
+        call.may_be_unwritten() && self.mark >= 0 && is_from_before && !ids_go_on
     }
 
     /// A rewound child overwrites its inherited batches one by one, and serves those that are left.

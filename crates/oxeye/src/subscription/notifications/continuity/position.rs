@@ -1,5 +1,7 @@
 //! A place in a shard's history, and how the shard describes its own.
 
+use oxeye_proto::hash::key_hash;
+
 use crate::GapReason;
 
 /// Where a feed, or a consumer, stands in one shard's history.
@@ -11,12 +13,14 @@ pub(crate) struct Position {
     /// while batches that a gap already covers are being passed on.
     pub(crate) mark: i64,
     /// The timestamp of the last batch up to `mark`: 0 if there is none, `None` if it is not known.
+    /// In a child that means that none was found.
     pub(crate) timestamp: Option<u64>,
     /// Whether that millisecond was seen to be over, so that no later batch shares it.
     pub(crate) sealed: bool,
     pub(crate) lineage: Lineage,
     /// The [`Head::reign`] of a leader that was shown to hold this history, or 0. Unless the
-    /// lineage is plain, it is that of the last election which the consumer was told of.
+    /// lineage is plain, it is that of the last election which the consumer was told of. See also
+    /// [`just_before`](Self::just_before).
     pub(crate) reign: u64,
 }
 
@@ -41,8 +45,10 @@ pub(crate) struct Head {
     /// Whether the last entry may be a batch. It is a control entry otherwise.
     pub(crate) ends_in_batch: bool,
     /// The leader's term plus the time at which it began. Each election changes it, also one that
-    /// reuses a term's number after a wipe. Without a `term`, it is 0.
+    /// reuses a term's number after a wipe. Without a `term`, it is a [`stay`].
     pub(crate) reign: u64,
+    /// Whether the last entry is known to be of the present term, or else not to be inherited.
+    pub(crate) ends_in_own_entry: bool,
     /// These two are known only where internal keys can be read.
     pub(crate) term: Option<Term>,
     pub(crate) last_version_id: Option<i64>,
@@ -53,6 +59,14 @@ pub(crate) struct Term {
     pub(crate) number: i64,
     /// By the leader's clock, like the timestamps of its batches.
     pub(crate) began: u64,
+}
+
+/// The bit that tells a [`stay`] from a term's reign.
+const STAY: u64 = 1 << 63;
+
+/// What stands for a reign where no term can be read: a client's undisturbed time with one leader.
+pub(crate) fn stay(assignments_epoch: u64, leader: &str) -> u64 {
+    STAY | assignments_epoch.wrapping_add(u64::from(key_hash(leader.as_bytes())) << 24)
 }
 
 /// What identifies a batch.
@@ -80,10 +94,14 @@ impl Position {
     /// Where to start in a shard that took over from one that was followed up to `parent`.
     pub(crate) fn in_child(head: Head, parent: Option<i64>) -> Self {
         let child = Self { lineage: Lineage::Child, ..Self::at(head) };
-        match parent {
-            Some(parent) if head.offset < parent => child.rewound_to(head),
-            Some(parent) => Self { offset: parent, ..child },
-            None => child,
+        let is_being_written = head.term.is_some() && head.timestamp.is_none();
+        let offset = parent.unwrap_or(head.offset);
+        match head.offset < offset {
+            // A replay tells the parent's last offset, whatever the child has written.
+            true if head.term.is_none() => child,
+            true => child.rewound_to(head),
+            false if is_being_written => Self { offset, ..child.plain() },
+            false => Self { offset, ..child },
         }
     }
 
@@ -113,23 +131,26 @@ impl Position {
     /// idle split does not replicate its early writes, so a new leader lacks them, and nothing else
     /// shows it. `same_leader` is whether we have stayed with one leader, for where no term tells.
     pub(crate) fn after_election(self, head: Head, same_leader: bool) -> (Option<GapReason>, Self) {
+        if self.lineage == Lineage::Plain || self.reign == head.reign {
+            return (None, self);
+        }
         let here = Self { reign: head.reign, ..self };
+        let compares_terms = self.reign != 0 && (self.reign | head.reign) & STAY == 0;
+        let is_unwritten = head.offset == self.mark && !head.ends_in_own_entry;
         let after = match self.lineage {
-            Lineage::Plain => return (None, self),
-            _ if self.reign == 0 || head.reign == 0 => {
-                return match same_leader {
-                    true => (None, Self { reign: self.reign.max(head.reign), ..self }),
-                    false => (Some(GapReason::Unproved), here),
-                };
+            _ if head.term.is_none() => {
+                return ((!same_leader).then_some(GapReason::Unproved), here);
             }
-            _ if self.reign == head.reign => return (None, self),
-            Lineage::Child if head.offset < self.mark => self.rewound_to(head),
-            Lineage::Child => here,
-            Lineage::Rewound => {
-                Self { offset: self.offset.min(head.offset), ..self.rewound_to(head) }
+            Lineage::Child if compares_terms && head.offset >= self.mark => here,
+            // A replay does not show the timestamp that the child's keys have from its parent.
+            Lineage::Child if same_leader && is_unwritten && !compares_terms => {
+                return (None, Self { offset: self.offset, ..Self::in_child(head, None) });
             }
+            Lineage::Child => Self::in_child(head, Some(self.mark).filter(|it| head.offset < *it)),
+            _ if same_leader && !compares_terms => return (None, here),
+            _ => Self { offset: self.offset.min(head.offset), ..self.rewound_to(head) },
         };
-        (Some(GapReason::Rewound), after)
+        (Some(if compares_terms { GapReason::Rewound } else { GapReason::Unproved }), after)
     }
 
     /// After `batch`, if nothing speaks against it.
@@ -140,6 +161,17 @@ impl Position {
         let (offset, timestamp) = (batch.offset, Some(batch.timestamp));
         let after = Self { offset, mark: offset, timestamp, sealed: false, ..self };
         if self.lineage == Lineage::Child { after.plain() } else { after }
+    }
+
+    /// Between a gap and `batch`, after which this position is. That batch is then the proof.
+    pub(crate) fn just_before(self, batch: Stamp) -> Self {
+        let reign = if self.lineage == Lineage::Plain { batch.timestamp } else { self.reign };
+        let offset = batch.offset - 1;
+        Self { offset, mark: offset, timestamp: None, reign, ..self }
+    }
+
+    pub(crate) fn is_just_before(self, batch: Stamp) -> bool {
+        self.lineage == Lineage::Plain && self == self.just_before(batch)
     }
 
     /// Whether two feeds stand at the same place, though one may know more of it than the other.
@@ -159,9 +191,23 @@ impl Position {
         self.timestamp.zip(timestamp).is_some_and(|(ours, theirs)| ours != theirs)
     }
 
+    /// Whether `last`, the last batch stored up to the mark, is a child's own where none was found
+    /// before. The child may have begun again, or a replay may have been too slow.
+    pub(crate) fn is_surprised_by(self, last: Stamp) -> bool {
+        self.lineage == Lineage::Child && self.timestamp.is_none() && !last.inherited
+    }
+
+    /// Whether it knows its last batch, or that none was found.
+    pub(crate) fn knows_its_last_batch(self) -> bool {
+        self.lineage == Lineage::Child || self.timestamp.is_some()
+    }
+
     /// Whether `last`, the last batch stored up to the mark, is of another history. A child keeps
     /// only some of its parent's batches, so an inherited one may be older than ours.
     pub(crate) fn is_refuted_by(self, last: Stamp) -> bool {
-        if last.inherited { self.predates(last) } else { self.contradicts(Some(last.timestamp)) }
+        match last.inherited {
+            true => self.predates(last),
+            false => self.contradicts(Some(last.timestamp)),
+        }
     }
 }

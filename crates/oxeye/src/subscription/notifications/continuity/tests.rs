@@ -17,10 +17,12 @@ const NEW_CALL: CallRecord = CallRecord {
     proved: false,
     bound: false,
     caught_up: false,
+    checked: false,
     later: false,
     lasting: None,
     last_version_id: None,
     may_be_a_child: false,
+    has_own_entries: false,
 };
 const PROVED: CallRecord = CallRecord { proved: true, ..NEW_CALL };
 
@@ -40,8 +42,9 @@ fn inherited(offset: i64) -> Stamp {
 
 fn shard(offset: i64, timestamp: u64, ends_in_batch: bool, stored: &[Stamp]) -> Shard {
     let (timestamp, term) = (Some(timestamp), Some(TERM));
+    let (reign, ends_in_own_entry, last_version_id) = (REIGN, false, Some(7));
     let head =
-        Head { offset, timestamp, ends_in_batch, reign: REIGN, term, last_version_id: Some(7) };
+        Head { offset, timestamp, ends_in_batch, reign, ends_in_own_entry, term, last_version_id };
     Shard { head, stored: stored.into() }
 }
 
@@ -61,6 +64,7 @@ impl Shard {
                     let is_own = |it: &Stamp| !it.inherited && (first..=last).contains(&it.offset);
                     evidence.last_own = Some(stored.rfind(is_own).map(|it| it.offset));
                 }
+                Err(Need::BegunAgain(_)) => evidence.has_begun_again = Some(false),
                 Err(Need::LastStored(at)) => {
                     evidence.last_stored = Some(stored.rfind(|batch| batch.offset <= at))
                 }
@@ -256,5 +260,17 @@ fn an_election_is_a_loss_only_where_writes_may_not_have_been_replicated() {
         let unknown = Position { reign: 0, ..after };
         assert_eq!(unknown.after_election(head, true), (None, after));
         assert_eq!(unknown.after_election(head, false), (Some(Unproved), after));
+        let written = Head { ends_in_own_entry: true, ..head };
+        assert_eq!(unknown.after_election(written, true).0.is_some(), lineage == Lineage::Child);
+    }
+}
+
+#[test]
+fn a_childs_own_batch_where_none_was_found_is_a_gap() {
+    let child = Position { offset: 8, timestamp: None, lineage: Lineage::Child, ..OURS };
+    let stored = shard(11, 200, true, &[own(9, 200), own(10, 200), own(11, 200)]);
+    for (at, batch) in [(child, own(9, 200)), (Position { offset: 10, ..child }, own(11, 200))] {
+        let verdict = stored.admit(at, batch, NEW_CALL).0;
+        assert!(matches!(verdict, Admitted::Deliver(Some(Unproved), _)), "{verdict:?}");
     }
 }

@@ -19,7 +19,7 @@ use crate::subscription::notifications::mailbox::Fill;
 use crate::subscription::renewal::Ending;
 use crate::sync::{BoxFuture, or_pending};
 use crate::transport::{Address, Call};
-use crate::{Error, Result};
+use crate::{Error, Event, GapReason, Result};
 
 /// The pause before reopening a call that brought nothing but a split parent's leftovers.
 const LEFTOVER_PAUSE: Duration = Duration::from_millis(500);
@@ -123,6 +123,7 @@ impl<'a> Conversation<'a> {
             lasting: lasting.map(|it| it.head),
             last_version_id: confirmed.and_then(|it| it.head.last_version_id),
             may_be_a_child: inquiry.call.may_be_a_child,
+            has_own_entries: feed.has_own_entries,
             ..self.standing.record()
         };
         Inquiry { call, ..inquiry }
@@ -165,7 +166,9 @@ impl<'a> Conversation<'a> {
     fn take_verdict(&mut self, finding: Result<Finding<Probed>>) -> Result<Option<Ending>> {
         let (now, feed) = (Instant::now(), &mut *self.feed);
         feed.is_quiet &= finding.is_err();
-        match finding.map(|finding| feed.learn(finding)) {
+        let finding = finding.map(|finding| feed.learn(finding));
+        tracing::trace!(shard = feed.id.shard.id, at = ?feed.start, ?finding, "checked a call");
+        match finding {
             Ok((Probed::CaughtUp(position), head)) => {
                 self.standing.caught_up();
                 feed.liveness.caught_up(now);
@@ -200,6 +203,8 @@ impl<'a> Conversation<'a> {
             Ok(verdict) => (verdict, None),
             Err(_) => {
                 let finding = Box::pin(self.inquiry().admit(position, arrived, first_id)).await?;
+                let (shard, verdict) = (self.feed.id.shard.id, &finding.verdict);
+                tracing::trace!(shard, ?position, ?verdict, "checked a batch");
                 self.feed.learn(finding)
             }
         };
@@ -224,15 +229,18 @@ impl<'a> Conversation<'a> {
         };
         if !batch.rest.is_empty() {
             let previous_id = self.feed.last_version_id.filter(|_| reason.is_none());
-            Box::pin(self.inquiry().resolve_ranges(&mut batch, arrived, previous_id)).await?;
+            if !Box::pin(self.inquiry().resolve_ranges(&mut batch, arrived, previous_id)).await? {
+                let (shard, reason) = (self.feed.id.shard.id, GapReason::Unproved);
+                batch.rest.push(Event::Gap { shard, reason });
+                self.feed.report(Signal::Gap(reason));
+            }
         }
         if let Some(reason) = reason {
-            // A cursor that is saved between the gap and the batch resumes with the batch.
-            let offset = after.offset - 1;
-            self.feed.gap(reason, Position { timestamp: None, offset, mark: offset, ..after });
+            self.feed.gap(reason, after.just_before(arrived));
             self.feed.remember(self.address, head);
         }
         self.standing.delivered(bytes, arrived.offset > position.mark);
+        self.feed.has_own_entries |= arrived.offset > position.mark;
         let fill = self.feed.deliver(batch, after);
         let own_write_seen = self.has_seen_own_write();
         self.feed.liveness.heard(Instant::now(), own_write_seen);

@@ -11,13 +11,13 @@ use oxeye_proto::frame;
 use oxeye_proto::messages::NotificationsRequest;
 use oxeye_proto::method::Method;
 use tokio::sync::watch;
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep_until};
 
 use self::call::Conversation;
 use self::standing::Confirmation;
 use super::GapReason;
 use super::batch::Batch;
-use super::continuity::{CallRecord, Head, Lineage, Position};
+use super::continuity::{CallRecord, Head, Lineage, Position, stay};
 use super::cursor::Start;
 use super::hub::FeedId;
 use super::inquiry::{Finding, Inquiry, Rights};
@@ -31,6 +31,10 @@ use crate::subscription::renewal::Ending;
 use crate::transport::{Address, Call};
 use crate::write::Written;
 use crate::{Error, ErrorKind, Result};
+
+/// The most calls that a feed opens in this time. A server whose answers contradict each other
+/// must not make it spin.
+const CALL_RATE: (u32, Duration) = (8, Duration::from_millis(250));
 
 struct Feed {
     context: Arc<Context>,
@@ -48,6 +52,8 @@ struct Feed {
     is_quiet: bool,
     /// Whether a check has found offsets without batches, as a cluster leaves them.
     has_holes: bool,
+    /// See [`CallRecord::has_own_entries`].
+    has_own_entries: bool,
     /// Whether the last check had to do without internal keys.
     replays: bool,
     rights: Rights,
@@ -56,6 +62,8 @@ struct Feed {
     written: watch::Receiver<Written>,
     last_version_id: Option<i64>,
     chosen_version_id: Option<i64>,
+    /// How many calls it has opened since when.
+    calls: (u32, Instant),
     was_live: bool,
     troubled: bool,
 }
@@ -72,6 +80,7 @@ pub(super) async fn run(context: Arc<Context>, id: FeedId, start: Start, was_liv
         from_the_end: false,
         is_quiet: false,
         has_holes: false,
+        has_own_entries: false,
         replays: false,
         rights: Rights::default(),
         confirmation: None,
@@ -79,6 +88,7 @@ pub(super) async fn run(context: Arc<Context>, id: FeedId, start: Start, was_liv
         written: context.own_writes.of(id.shard.id).subscribe(),
         last_version_id: None,
         chosen_version_id: None,
+        calls: (0, Instant::now()),
         was_live,
         troubled: false,
     };
@@ -94,11 +104,13 @@ pub(super) async fn run(context: Arc<Context>, id: FeedId, start: Start, was_liv
 
 impl Feed {
     fn inquiry(&self, address: &Address) -> Inquiry {
+        let (may_be_a_child, has_own_entries) = (self.may_be_a_child(), self.has_own_entries);
         Inquiry {
             router: self.context.router.clone(),
             address: address.clone(),
             shard: self.id.shard,
-            call: CallRecord { may_be_a_child: self.may_be_a_child(), ..CallRecord::default() },
+            call: CallRecord { may_be_a_child, has_own_entries, ..CallRecord::default() },
+            stay: stay(self.context.router.epoch(), &address.target),
             rights: self.rights,
         }
     }
@@ -141,6 +153,7 @@ impl Feed {
     fn gap(&mut self, reason: GapReason, position: Position) {
         tracing::warn!(shard = self.id.shard.id, %reason, "notifications may have been missed");
         (self.last_version_id, self.confirmation, self.is_quiet) = (None, None, false);
+        self.has_own_entries = false;
         self.report(Signal::Gap(reason));
         let position = if self.may_be_a_child() { position } else { position.plain() };
         self.publish(Batch::gap(self.id.shard.id, reason), position, false);
@@ -159,6 +172,7 @@ impl Feed {
 
     /// Notes that `node`, which gave `head`, has the history that our position is in.
     fn remember(&mut self, node: &Address, head: Option<Head>) {
+        self.has_own_entries |= head.is_some_and(|head| head.ends_in_own_entry);
         let assignment_failures = self.context.router.health().failures;
         let (node, at) = (node.clone(), Instant::now());
         self.confirmation = head.map(|head| Confirmation {
@@ -177,7 +191,9 @@ impl Feed {
         let (position, head) = self.learn(finding);
         match (self.start, head) {
             (Start::Inherited(parent), Some(head)) => {
-                self.gap(GapReason::Split, Position::in_child(head, parent))
+                let position = Position::in_child(head, parent);
+                self.gap(GapReason::Split, position);
+                self.confirm(self.position().unwrap_or(position));
             }
             _ => {
                 self.publish(Batch::default(), position, false);
@@ -218,6 +234,13 @@ impl Source for Feed {
     }
 
     async fn prepare(&mut self, address: &Address) -> Result<Opening> {
+        if self.calls.0 == CALL_RATE.0 {
+            if self.calls.1.elapsed() < CALL_RATE.1 {
+                sleep_until(self.calls.1 + CALL_RATE.1).await;
+            }
+            self.calls = (0, Instant::now());
+        }
+        self.calls.0 += 1;
         (self.rights, self.has_just_started) = (Rights::default(), false);
         match self.position() {
             None => self.find_start(address).await?,

@@ -17,6 +17,7 @@ pub(super) struct Standing {
     checked_attached: bool,
     proved: bool,
     bound: bool,
+    checked: bool,
     /// The bytes that have come since its server last had nothing left to send.
     since_caught_up: Option<usize>,
 }
@@ -34,6 +35,7 @@ impl Standing {
 
     /// The check has found the shard to be where we are.
     pub(super) fn caught_up(&mut self) {
+        self.checked = true;
         self.bound |= self.checked_attached;
         if self.checked_attached || !self.attached {
             self.since_caught_up = Some(0);
@@ -48,8 +50,14 @@ impl Standing {
 
     pub(super) fn record(&self) -> CallRecord {
         let unhindered = self.since_caught_up.is_some_and(|bytes| bytes < UNHINDERED_BYTES);
-        let (proved, bound) = (self.proved, self.bound);
-        CallRecord { proved, bound, caught_up: self.attached && unhindered, ..Default::default() }
+        let Self { proved, bound, checked, .. } = *self;
+        CallRecord {
+            proved,
+            bound,
+            checked,
+            caught_up: self.attached && unhindered,
+            ..Default::default()
+        }
     }
 }
 

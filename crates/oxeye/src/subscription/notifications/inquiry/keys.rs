@@ -40,6 +40,11 @@ impl Keys<'_> {
                     let mut stored = self.stamps(first, last).await?.into_iter();
                     evidence.last_own = Some(stored.rfind(|it| !it.inherited).map(|it| it.offset))
                 }
+                Err(Need::BegunAgain(at)) => {
+                    let stored = self.stamps((at.mark - GLANCE).max(0), at.mark).await?;
+                    let is_new = |it: &Stamp| !it.inherited && at.timestamp < Some(it.timestamp);
+                    evidence.has_begun_again = Some(stored.iter().any(is_new))
+                }
                 Err(Need::LastStored(offset)) => {
                     evidence.last_stored = Some(self.last_stored(offset).await?)
                 }
@@ -72,13 +77,20 @@ impl Keys<'_> {
         let term = replies[3].value.as_deref().and_then(internal::number).unwrap_or(0);
         let (before, after) = (number(&replies[0])?, number(&replies[2])?);
         Ok(Head {
-            offset: before,
+            offset: before.min(after),
             timestamp: (before == after).then(|| timestamp(&replies[1])),
             ends_in_batch: timestamp(&replies[0]) == timestamp(&replies[1]),
             reign: began.wrapping_add_signed(term),
+            ends_in_own_entry: timestamp(&replies[0]) > began,
             term: Some(Term { number: term, began }),
             last_version_id: number(&replies[1]).ok().filter(|_| before == after),
         })
+    }
+
+    /// The version id that was spent on a session, if the batch at `offset` has started one.
+    pub(super) async fn session_version(&self, offset: i64) -> Result<Option<i64>> {
+        let get = GetRequest { key: internal::session_key(offset).into(), ..GetRequest::default() };
+        Ok(self.0.read(vec![get]).await?.swap_remove(0).version.map(|it| it.version_id))
     }
 
     async fn any_stored(&self, first: i64, last: i64) -> Result<bool> {

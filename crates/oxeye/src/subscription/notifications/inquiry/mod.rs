@@ -31,6 +31,8 @@ pub(super) struct Inquiry {
     pub(super) address: Address,
     pub(super) shard: ShardKey,
     pub(super) call: CallRecord,
+    /// See [`stay`](super::continuity::stay).
+    pub(super) stay: u64,
     pub(super) rights: Rights,
 }
 
@@ -78,7 +80,15 @@ impl Inquiry {
     pub(super) async fn probe(mut self, position: Position) -> Result<Finding<Probed>> {
         let call = self.call;
         let by_keys = async |keys: Keys<'_>| keys.settle(|found| position.probe(call, found)).await;
-        let mut finding = self.find(by_keys, async |replay| replay.probe(position).await).await?;
+        let by_replay = async |replay: Replay<'_>| replay.probe(position).await;
+        let mut finding = self.find(by_keys, by_replay).await?;
+        // The keys prove more, so they are tried again before a gap.
+        if finding.replayed && matches!(finding.verdict, Probed::Lost(..) | Probed::Unexplained(_))
+        {
+            self.rights.no_internal_keys = false;
+            let Finding { verdict, head, .. } = finding;
+            finding = self.find(by_keys, async move |_| Ok((verdict, head))).await?;
+        }
         match finding.verdict {
             Probed::Lost(GapReason::Rewound, _) => self.check_not_deposed().await?,
             // A batch that comes on such a call shows that no other came before it.
@@ -92,6 +102,10 @@ impl Inquiry {
                 if Replay::lags(at, finding.head) && self.write_nothing().await? =>
             {
                 finding.verdict = Probed::Behind;
+            }
+            // With a stored batch for a proof, the next failure costs no further gap.
+            Probed::Lost(_, after) if finding.replayed && after.timestamp.is_none() => {
+                let _ = self.write_nothing().await;
             }
             _ => {}
         }
@@ -107,7 +121,13 @@ impl Inquiry {
     ) -> Result<Finding<Admitted>> {
         let call = self.call;
         let decide = |found: &_| position.admit(batch, first_version_id, call, found);
-        let by_keys = async |keys: Keys<'_>| keys.settle(decide).await;
+        let by_keys = async |keys: Keys<'_>| {
+            let first_id = match first_version_id {
+                None if call.may_be_unwritten() => keys.session_version(batch.offset).await?,
+                id => id,
+            };
+            keys.settle(|found| position.admit(batch, first_id, call, found)).await
+        };
         let by_replay = async |replay: Replay<'_>| replay.admit(position, batch, decide).await;
         let finding = self.find(by_keys, by_replay).await?;
         if let Admitted::Lost(GapReason::Rewound, _) = finding.verdict {

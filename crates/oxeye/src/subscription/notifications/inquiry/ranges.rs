@@ -15,9 +15,8 @@ use super::{Inquiry, in_time, is_declined};
 use crate::subscription::driver::message_unless_stalled;
 use crate::subscription::notifications::batch::Batch;
 use crate::subscription::notifications::continuity::Stamp;
-use crate::subscription::notifications::{Event, GapReason};
 use crate::transport::decode;
-use crate::{Key, Result};
+use crate::{Event, Key, Result};
 
 /// The most gets in one read, and the most records that are looked at for an empty end.
 const GETS: usize = 1000;
@@ -33,22 +32,18 @@ struct Moment {
 }
 
 impl Inquiry {
-    /// Rearranges `batch` so that applying its events in order gives the shard's state. Where the
-    /// records cannot be read, the batch ends in a gap.
+    /// Rearranges `batch` so that applying its events in order gives the shard's state. Says whether
+    /// the records have shown how.
     pub(in super::super) async fn resolve_ranges(
         &self,
         batch: &mut Batch,
         stamp: Stamp,
         previous_id: Option<i64>,
-    ) -> Result<()> {
-        let is_settled = match self.rearrange(batch, Moment { stamp, previous_id }).await {
-            Err(error) if is_declined(&error) => false,
-            result => result?,
-        };
-        if !is_settled {
-            batch.rest.push(Event::Gap { shard: self.shard.id, reason: GapReason::Unproved });
+    ) -> Result<bool> {
+        match self.rearrange(batch, Moment { stamp, previous_id }).await {
+            Err(error) if is_declined(&error) => Ok(false),
+            result => result,
         }
-        Ok(())
     }
 
     async fn rearrange(&self, batch: &mut Batch, moment: Moment) -> Result<bool> {

@@ -6,6 +6,7 @@
 
 use std::time::Duration;
 
+use futures_util::future::try_join;
 use oxeye_proto::frame;
 use oxeye_proto::messages::NotificationsRequest;
 use oxeye_proto::method::Method;
@@ -38,23 +39,44 @@ struct Commit {
     quiet: Quiet,
 }
 
+impl Commit {
+    /// Whether `last` is the shard's own batch at this very offset.
+    fn is_own(self, last: Option<Stamp>) -> bool {
+        last.is_some_and(|last| last.offset == self.offset && !last.inherited)
+    }
+}
+
 /// The silence that ends a replay. There is none if a stored batch is sure to come.
 type Quiet = Option<Duration>;
+
+/// Since which batch, and its arrival, a replay has kept step with the server's clock.
+struct Pace(Option<(Stamp, Instant)>);
+
+impl Pace {
+    /// Whether batches have come as they were written for all of `quiet`. A rewound child that is
+    /// being written to is never silent, and yet has no more stored.
+    fn is_live(&mut self, batch: Stamp, quiet: Duration) -> bool {
+        self.0.take_if(|(first, since)| {
+            let written = Duration::from_millis(batch.timestamp.saturating_sub(first.timestamp));
+            written.abs_diff(since.elapsed()) > quiet / 4
+        });
+        self.0.get_or_insert((batch, Instant::now())).1.elapsed() >= quiet
+    }
+}
 
 impl Replay<'_> {
     pub(super) async fn start(&self) -> Found<Position> {
         // Oxia tells an offset before it has applied it. Its batch comes when reads can see it.
-        let (head, last) = self.head(self.commit().await?).await?;
+        let head = self.head(self.commit().await?).await?;
         // The child of an idle split tells its parent's last offset until it has passed it.
-        let has_passed = last.is_some_and(|last| last.offset == head.offset && !last.inherited);
-        let is_doubtful = self.0.call.may_be_a_child && head.offset >= 0 && !has_passed;
+        let is_doubtful = self.0.call.may_be_a_child && head.offset >= 0 && !head.ends_in_own_entry;
         let start = if is_doubtful { Position::in_child(head, None) } else { Position::at(head) };
         Ok((start, Some(head)))
     }
 
     /// The shard's position without a timestamp.
     pub(super) async fn bare_head(&self) -> Result<Head> {
-        Ok(head_at(self.commit().await?.offset, None))
+        Ok(self.head_at(self.commit().await?.offset, None))
     }
 
     /// Whether `head`, read by a replay, is past a position that has every batch.
@@ -65,11 +87,22 @@ impl Replay<'_> {
 
     pub(super) async fn probe(&self, at: Position) -> Found<Probed> {
         let (commit, call) = (self.commit().await?, self.0.call);
-        let bare = head_at(commit.offset, None);
+        let bare = self.head_at(commit.offset, None);
         let found = |verdict| Ok((verdict, Some(bare)));
         let is_level = commit.offset == at.mark && at.offset == at.mark;
-        if is_level && at.lineage == Lineage::Plain && (call.proved || call.bound || at.mark < 0) {
-            return found(Probed::CaughtUp(at));
+        // A replay from below trimmed history keeps a core of Oxia busy, so none is repeated.
+        let is_unchanged = call.checked && call.lasting.is_some_and(|it| it.offset == at.mark);
+        if is_level && (call.proved || call.bound || at.mark < 0 || is_unchanged) {
+            let is_settled = match at.lineage {
+                Lineage::Plain if !call.may_be_unwritten() || at.mark < 0 => true,
+                Lineage::Plain | Lineage::Child => {
+                    self.next(-1, commit.quiet, |_| true).await?.is_none()
+                }
+                Lineage::Rewound => false,
+            };
+            if is_settled {
+                return found(Probed::CaughtUp(at));
+            }
         }
         let is_owed =
             |it: &Stamp| !it.inherited || (it.offset <= at.mark && at.lineage != Lineage::Rewound);
@@ -77,25 +110,38 @@ impl Replay<'_> {
         {
             return found(Probed::Behind);
         }
-        let last = self.last_stored(at.mark, commit.quiet).await?;
+        // A rewound child's inherited batches outlast a loss of its own.
+        let is_ours = |it: &Stamp| !it.inherited || at.lineage != Lineage::Rewound;
+        let has_begun_again = async {
+            let may = at.lineage != Lineage::Plain || call.may_be_unwritten();
+            Ok(may && at.knows_its_last_batch() && self.has_begun_again(at, commit.quiet).await?)
+        };
+        let (last, has_begun_again) =
+            try_join(self.last_of(at.mark, commit.quiet, is_ours), has_begun_again).await?;
+        if let Some(last) = last.filter(|last| at.is_surprised_by(*last)) {
+            let lineage =
+                if last.offset < commit.offset { Lineage::Rewound } else { Lineage::Plain };
+            let there = Position::at(self.head_at(last.offset, Some(last.timestamp)));
+            return found(Probed::Lost(GapReason::Unproved, Position { lineage, ..there }));
+        }
         // After an unclean restart Oxia tells too low an offset, and has our batch all the same.
         let has_fallen = commit.offset < at.mark && last.is_none_or(|it| it.offset < at.mark);
-        if has_fallen
-            || last.is_some_and(|last| at.is_refuted_by(last))
-            || (at.lineage == Lineage::Child && self.has_begun_again(at, commit.quiet).await?)
-        {
+        if has_fallen || last.is_some_and(|last| at.is_refuted_by(last)) || has_begun_again {
             return found(Probed::Lost(GapReason::Rewound, self.rewound(at, commit).await?));
         }
         let is_witnessed = last.is_some() && at.timestamp.is_some();
         let is_held = is_witnessed || at.is_held_by(bare, call);
         // A rewound child's offset stays its parent's for a long time, and so says nothing.
         let has_moved = commit.offset > at.mark && at.lineage != Lineage::Rewound;
+        let head = Head { ends_in_own_entry: has_moved || commit.is_own(last), ..bare };
+        let found = |verdict| Ok((verdict, Some(head)));
         if is_held && (last.is_some() || !has_moved) {
             let timestamp = at.timestamp.or(last.map(|last| last.timestamp));
             return found(Probed::CaughtUp(Position { timestamp, ..at }));
         }
         let after = match has_moved {
-            true => at.moved_to(self.head(commit).await?.0),
+            // A child that tells a higher offset has passed its parent's.
+            true => at.moved_to(self.head(commit).await?).plain(),
             false => Position { timestamp: last.map(|last| last.timestamp), ..at },
         };
         found(match last {
@@ -124,29 +170,39 @@ impl Replay<'_> {
                 Err(Need::LastStored(offset)) => {
                     evidence.last_stored = Some(self.last_stored(offset, None).await?)
                 }
-                Err(_) if batch.inherited => {
-                    evidence.head = Some(head_at(self.last_own(at.mark).await?, None))
+                Err(Need::BegunAgain(at)) => {
+                    evidence.has_begun_again = Some(self.has_begun_again(at, None).await?)
                 }
-                Err(_) => evidence.head = Some(head_at(batch.offset, None)),
+                Err(_) if batch.inherited => {
+                    evidence.head = Some(self.head_at(self.last_own(at.mark).await?, None))
+                }
+                Err(_) => evidence.head = Some(self.head_at(batch.offset, None)),
             }
         }
     }
 
     /// Where to go on in a shard whose history is another than the one at `before`.
     async fn rewound(&self, before: Position, commit: Commit) -> Result<Position> {
-        Ok(match self.0.call.may_be_a_child {
-            true => Position::from_the_start(head_at(commit.offset, None)),
-            false => before.plain().rewound_to(self.head(commit).await?.0),
+        if !self.0.call.may_be_a_child {
+            return Ok(before.plain().rewound_to(self.head(commit).await?));
+        }
+        // A child's own batches may end anywhere below those that it has inherited.
+        Ok(match self.last_stored(commit.offset, commit.quiet).await? {
+            Some(last) if !last.inherited => {
+                before.plain().rewound_to(self.head_at(last.offset, Some(last.timestamp)))
+            }
+            _ => Position::from_the_start(self.head_at(commit.offset, None)),
         })
     }
 
-    /// Whether the child at `at` has overwritten the oldest of the batches that it inherited.
+    /// Whether `at` is in a child that has written over the batches that it inherited. Its control
+    /// entries leave some of those in place.
     async fn has_begun_again(&self, at: Position, quiet: Quiet) -> Result<bool> {
-        let oldest = self.next(-1, quiet, |_| true).await?;
-        Ok(oldest.is_some_and(|oldest| {
-            let is_new = at.timestamp < Some(oldest.timestamp);
-            oldest.offset <= at.mark && !oldest.inherited && is_new
-        }))
+        let is_other = |it: &Stamp| {
+            it.offset > at.mark || (!it.inherited && Some(it.timestamp) != at.timestamp)
+        };
+        let own = self.next(-1, quiet, is_other).await?;
+        Ok(own.is_some_and(|own| own.offset <= at.mark && at.timestamp < Some(own.timestamp)))
     }
 
     /// How far a child that serves leftovers is known to have written, from `mark` on.
@@ -168,26 +224,38 @@ impl Replay<'_> {
         Ok(Commit { offset, quiet: Some(QUIET + asked.elapsed() * 2) })
     }
 
-    async fn head(&self, commit: Commit) -> Result<(Head, Option<Stamp>)> {
+    async fn head(&self, commit: Commit) -> Result<Head> {
         let last = self.last_stored(commit.offset, commit.quiet).await?;
         let of_none = (commit.offset < 0).then_some(0);
-        Ok((head_at(commit.offset, last.map(|last| last.timestamp).or(of_none)), last))
+        let head = self.head_at(commit.offset, last.map(|last| last.timestamp).or(of_none));
+        Ok(Head { ends_in_own_entry: commit.is_own(last), ..head })
     }
 
     /// The last batch that a replay gives at or below `offset`.
     async fn last_stored(&self, offset: i64, quiet: Quiet) -> Result<Option<Stamp>> {
+        self.last_of(offset, quiet, |_| true).await
+    }
+
+    async fn last_of(
+        &self,
+        offset: i64,
+        quiet: Quiet,
+        counts: impl Fn(&Stamp) -> bool,
+    ) -> Result<Option<Stamp>> {
         if offset < 0 {
             return Ok(None);
         }
-        for after in [offset - 1, (offset - WINDOW).max(-1)] {
-            let (mut call, mut last) = (self.call(Some(after)).await?, None);
+        // The first try only saves bytes, so its silence need not be waited out.
+        let brief = quiet.map(|quiet| quiet / 4);
+        for (after, quiet) in [(offset - 1, brief), ((offset - WINDOW).max(-1), quiet)] {
+            let (mut call, mut last, mut pace) = (self.call(Some(after)).await?, None, Pace(None));
             while let Some(stamp) = self.stamp(&mut call, quiet).await? {
-                last = Some(stamp).filter(|it| it.offset <= offset).or(last);
-                if stamp.offset >= offset {
+                last = Some(stamp).filter(|it| it.offset <= offset && counts(it)).or(last);
+                if stamp.offset >= offset || quiet.is_some_and(|quiet| pace.is_live(stamp, quiet)) {
                     break;
                 }
             }
-            if last.is_some() || after < 0 {
+            if last.is_some() {
                 return Ok(last);
             }
         }
@@ -234,8 +302,17 @@ impl Replay<'_> {
         let request = frame::encode(&request);
         in_time(self.0.router.pool.call(&self.0.address, Method::GetNotifications, request)).await
     }
-}
 
-fn head_at(offset: i64, timestamp: Option<u64>) -> Head {
-    Head { offset, timestamp, ends_in_batch: true, reign: 0, term: None, last_version_id: None }
+    fn head_at(&self, offset: i64, timestamp: Option<u64>) -> Head {
+        let (reign, term, last_version_id) = (self.0.stay, None, None);
+        Head {
+            offset,
+            timestamp,
+            ends_in_batch: true,
+            reign,
+            ends_in_own_entry: false,
+            term,
+            last_version_id,
+        }
+    }
 }
