@@ -87,6 +87,9 @@ pub(crate) fn only_mute(faults: &[Fault]) -> bool {
 }
 
 const MOST_SHARDS: usize = 5;
+/// How long after an erasure no split gives a lost shard's id to other keys. Servers do not check
+/// a key's shard, so a client with the old assignments would write there without any sign.
+const STALE_ASSIGNMENTS: Duration = Duration::from_secs(60);
 
 /// The second half of a fault.
 #[derive(Debug)]
@@ -361,8 +364,12 @@ impl Storm<'_> {
         // A shard that is cut off from its peers takes no entry and cannot be split.
         let is_led =
             cluster.leader(shard).is_some_and(|node| cluster.healthy_nodes().contains(&node));
-        let can_split =
-            is_led && !self.rewound.contains(&shard) && cluster.shards().len() < MOST_SHARDS;
+        let next_id = cluster.shards().into_iter().max().unwrap_or(0) + 1;
+        let misroutes = world.was_anothers(next_id, *hashes.start(), STALE_ASSIGNMENTS);
+        let can_split = !misroutes
+            && is_led
+            && !self.rewound.contains(&shard)
+            && cluster.shards().len() < MOST_SHARDS;
         let restarts = matches!(fault, Fault::Restart | Fault::Wipe)
             || (fault == Fault::Restore && self.backup.is_some());
         if restarts && self.cut_off.take().is_some() {

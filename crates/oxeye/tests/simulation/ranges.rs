@@ -1,6 +1,6 @@
 //! Batches that mix puts, deletes and range deletes in any order, and a consumer that applies events.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
 use std::time::Duration;
 
@@ -15,7 +15,7 @@ use tokio::time::sleep;
 
 use crate::faults::Fault;
 use crate::runner::explore;
-use crate::world::World;
+use crate::world::{Change, Upheaval, World};
 
 const PARTITION: &str = "ranges";
 
@@ -87,7 +87,9 @@ async fn write(world: &World) {
 }
 
 async fn consume(world: &World, client: &Client, held: &RefCell<Option<BTreeSet<Key>>>) {
+    let read_at = Cell::new(Duration::ZERO);
     let read_again = async || {
+        read_at.set(world.now());
         let inspector = world.inspector().await;
         let keys = list(&inspector).await;
         inspector.close().await;
@@ -103,7 +105,14 @@ async fn consume(world: &World, client: &Client, held: &RefCell<Option<BTreeSet<
     };
     read_again().await;
     loop {
-        for event in events.next_batch().await.unwrap().expect("the subscription stays open") {
+        let batch = events.next_batch().await.unwrap().expect("the subscription stays open");
+        // A read can have seen writes that are then erased before the subscription reaches them.
+        let erases_read = |it: &Upheaval| matches!(it.kind, Change::Erase { since } if (since..=it.at).contains(&read_at.get()));
+        let is_erased = world.upheavals().iter().any(erases_read);
+        if is_erased && !batch.iter().any(|event| matches!(event, Event::Gap { .. })) {
+            read_again().await;
+        }
+        for event in batch {
             world.note(format_args!("{event:?}"));
             world.count("events");
             if let Event::Gap { .. } = event {

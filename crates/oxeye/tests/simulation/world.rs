@@ -233,12 +233,7 @@ impl World {
         let present: BTreeSet<_> = shards.map(|(id, (min, max))| (id, min, max)).collect();
         let (mut known, now) = (self.shards.borrow_mut(), self.now());
         for shard in &present {
-            let is_there =
-                |lives: &Lives| lives.last().is_some_and(|it| *it.end() == Duration::MAX);
-            let was_anothers = known.keys().any(|it| it.0 == shard.0 && it != shard);
-            if !is_there(known.entry(*shard).or_default()) && was_anothers {
-                self.record(Change::IdReused, shard.1..=shard.2);
-            }
+            known.entry(*shard).or_default();
         }
         for (shard, lives) in known.iter_mut() {
             match (
@@ -268,6 +263,14 @@ impl World {
         });
         let first = lives.min_by_key(|(start, _)| *start);
         first.is_some_and(|(_, hashes)| hashes.contains(&key_hash(key.as_bytes())))
+    }
+
+    /// Whether a shard with this id, and not with this lowest hash, was there until `recently`.
+    pub(crate) fn was_anothers(&self, shard: i64, min: u32, recently: Duration) -> bool {
+        let is_recent =
+            |life: &RangeInclusive<_>| *life.end() >= self.now().saturating_sub(recently);
+        let shards = self.shards.borrow();
+        shards.iter().any(|(it, lives)| it.0 == shard && it.1 != min && lives.iter().any(is_recent))
     }
 
     /// Whether some shard has held one of two keys and not the other.

@@ -275,7 +275,10 @@ fn cuts_on_a_trimmed_shard_cost_one_gap_and_checks_replay_nothing_twice() {
 #[test]
 fn a_slow_consumer_in_a_child_gets_no_gap_for_its_pauses() {
     simulate(0, async |network| {
-        let (stage, writer, _) = start(&network, GATEWAYS[0]).await;
+        let (stage, writer, mut events) = start(&network, GATEWAYS[0]).await;
+        for _ in 0..10 {
+            round_trip(&writer, &mut events, "p").await;
+        }
         let client = stage.builder().subscription_buffer_bytes(1).connect().await.unwrap();
         let mut events = client.notifications().partition_key("p").await.unwrap();
         sleep(seconds(1)).await;

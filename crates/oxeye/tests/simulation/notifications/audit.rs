@@ -277,6 +277,6 @@ fn explains(change: Change, reason: GapReason, is_rewound: bool) -> bool {
         // The rewound child of a split loses writes at an election, and nothing shows it.
         Change::Election => is_rewound && reason == GapReason::Rewound,
         Change::KeysWithheld => matches!(reason, GapReason::Trimmed | GapReason::Unproved),
-        Change::EarlyExpiry | Change::IdReused => false,
+        Change::EarlyExpiry => false,
     }
 }
