@@ -23,8 +23,8 @@ struct Watched {
 impl Watched {
     async fn start(network: &Network, options: fn(ClientBuilder) -> ClientBuilder) -> Self {
         let cluster = TestServer::builder().network(network).start_cluster(3).await.unwrap();
-        let client = builder(network, cluster.addresses().join(",")).random_seed(0);
-        let client = options(client).connect().await.unwrap();
+        let client =
+            options(builder(network, cluster.addresses().join(","))).connect().await.unwrap();
         let writer = builder(network, cluster.store_address()).connect().await.unwrap();
         let events = client.notifications().await.unwrap();
         let keys = client.sequence_updates("/queue", "queue").await.unwrap();

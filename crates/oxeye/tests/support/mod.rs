@@ -2,6 +2,7 @@
 
 #![allow(dead_code, reason = "each test program uses a part of it")]
 
+use std::cell::Cell;
 use std::fmt::{self, Write as _};
 use std::sync::{Arc, LazyLock, Mutex};
 use std::time::Duration;
@@ -21,9 +22,11 @@ pub(crate) const fn millis(millis: u64) -> Duration {
     Duration::from_millis(millis)
 }
 
-/// A client of `address` on `network`.
+/// A client of `address` on `network`. Each of a test's clients has a seed of its own.
 pub(crate) fn builder(network: &Network, address: impl AsRef<str>) -> ClientBuilder {
-    Client::builder(address).connector(network.connector())
+    thread_local!(static CLIENTS: Cell<u64> = const { Cell::new(0) });
+    let seed = CLIENTS.replace(CLIENTS.get() + 1);
+    Client::builder(address).connector(network.connector()).random_seed(seed)
 }
 
 /// A server with a proxy in front of it.
