@@ -49,6 +49,9 @@ pub(super) trait Source: Send {
     /// The next call's request.
     fn prepare(&mut self, address: &Address) -> impl Future<Output = Result<Opening>> + Send;
 
+    /// Is told when the call that has just opened will reach its age.
+    fn expires_at(&mut self, _expiry: Option<Instant>) {}
+
     /// Reads the call until it should end. `first` is the answer to a prompt opening.
     fn follow(
         &mut self,
@@ -152,6 +155,7 @@ async fn one_call<S: Source>(
     };
     let start = *opened.insert(Instant::now());
     let mut expiry = std::pin::pin!(or_pending(age.map(|age| sleep_until(start + age))));
+    source.expires_at(age.map(|age| start + age));
     let mut first = None;
     if prompt {
         // An opening that is never answered is a failure, also when its age comes first.

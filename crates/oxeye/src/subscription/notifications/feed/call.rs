@@ -175,6 +175,11 @@ impl<'a> Conversation<'a> {
                 feed.confirm(position);
                 feed.remember(self.address, head);
                 feed.is_quiet = true;
+                // Without internal keys, only this call could vouch for a control entry that came
+                // between its last check and its renewal.
+                if feed.replays && feed.last_check.is_some_and(|last| last <= now) {
+                    return Ok(Some(Ending::Expired));
+                }
             }
             Ok((Probed::Behind | Probed::Unexplained(_), _)) => feed.liveness.behind(now),
             Ok((Probed::Lost(reason, position), head)) => {

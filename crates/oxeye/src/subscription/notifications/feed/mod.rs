@@ -62,6 +62,8 @@ struct Feed {
     written: watch::Receiver<Written>,
     last_version_id: Option<i64>,
     chosen_version_id: Option<i64>,
+    /// From when on a check is the open call's last.
+    last_check: Option<Instant>,
     /// How many calls it has opened since when.
     calls: (u32, Instant),
     was_live: bool,
@@ -88,6 +90,7 @@ pub(super) async fn run(context: Arc<Context>, id: FeedId, start: Start, was_liv
         written: context.own_writes.of(id.shard.id).subscribe(),
         last_version_id: None,
         chosen_version_id: None,
+        last_check: None,
         calls: (0, Instant::now()),
         was_live,
         troubled: false,
@@ -260,6 +263,12 @@ impl Source for Feed {
             start_offset_exclusive: Some(position.offset).filter(|_| !self.from_the_end),
         });
         Ok(Opening { request, prompt: self.is_opening })
+    }
+
+    fn expires_at(&mut self, expiry: Option<Instant>) {
+        let interval = self.context.config.liveness.unwrap_or_default();
+        let is_long = |expiry: &Instant| *expiry - Instant::now() >= interval * 10;
+        self.last_check = expiry.filter(is_long).map(|expiry| expiry - interval);
     }
 
     async fn follow(&mut self, address: &Address, mut call: Call, first: Option<Bytes>) -> Ending {
