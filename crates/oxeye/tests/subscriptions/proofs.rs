@@ -273,3 +273,22 @@ fn a_cursor_from_between_a_gap_and_its_batch_needs_no_second_gap_after_a_restart
         assert_eq!(told(&mut events).await, ["/kept"]);
     });
 }
+
+#[test]
+fn a_resumed_call_that_has_passed_a_control_entry_can_vouch_for_the_next() {
+    simulate(0, async |network| {
+        let stage = Stage::start(&network, 1).await;
+        let client = stage.client().await;
+        let mut events = client.notifications().await.unwrap();
+        round_trip(&client, &mut events, "/a").await;
+        sleep(seconds(10)).await;
+        let cursor = events.cursor();
+        drop(events);
+        stage.server.store().trim_history(0);
+        stage.server.store().append_control_entry(0);
+        let mut events = client.notifications().resume(cursor).await.unwrap();
+        sleep(seconds(1)).await;
+        stage.server.store().append_control_entry(0);
+        round_trip(&client, &mut events, "/b").await;
+    });
+}

@@ -12,7 +12,7 @@ use crate::subscription::health::Signal;
 use crate::subscription::liveness::Due;
 use crate::subscription::notifications::batch::{Arrival, Batch};
 use crate::subscription::notifications::continuity::{
-    Admitted, CallRecord, Evidence, Position, Probed,
+    Admitted, CallRecord, Evidence, Lineage, Position, Probed,
 };
 use crate::subscription::notifications::inquiry::{Finding, Inquiry};
 use crate::subscription::notifications::mailbox::Fill;
@@ -170,11 +170,17 @@ impl<'a> Conversation<'a> {
         tracing::trace!(shard = feed.id.shard.id, at = ?feed.start, ?finding, "checked a call");
         match finding {
             Ok((Probed::CaughtUp(position), head)) => {
+                let has_jumped = feed.position().is_some_and(|it| it.mark < position.mark);
                 self.standing.caught_up();
                 feed.liveness.caught_up(now);
                 feed.confirm(position);
                 feed.remember(self.address, head);
                 feed.is_quiet = true;
+                // A call that has had no answer could not vouch for the next such jump.
+                let is_resumed = !self.standing.is_attached() && !feed.from_the_end;
+                if has_jumped && is_resumed && position.lineage == Lineage::Plain {
+                    return Ok(Some(Ending::Reopen));
+                }
                 // Without internal keys, only this call could vouch for a control entry that came
                 // between its last check and its renewal.
                 if feed.replays && feed.last_check.is_some_and(|last| last <= now) {

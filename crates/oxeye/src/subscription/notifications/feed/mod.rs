@@ -159,7 +159,8 @@ impl Feed {
         self.has_own_entries = false;
         self.report(Signal::Gap(reason));
         let position = if self.may_be_a_child() { position } else { position.plain() };
-        self.publish(Batch::gap(self.id.shard.id, reason), position, false);
+        // The position is the server's own, so a subscriber that is opening need wait no longer.
+        self.publish(Batch::gap(self.id.shard.id, reason), position, !self.was_live);
     }
 
     /// Keeps what a check has found out about the server, and shows it in the status.

@@ -29,6 +29,10 @@ impl Standing {
         (self.attached, self.since_caught_up) = (true, is_level.then_some(0));
     }
 
+    pub(super) fn is_attached(&self) -> bool {
+        self.attached
+    }
+
     pub(super) fn checking(&mut self) {
         self.checked_attached = self.attached;
     }
