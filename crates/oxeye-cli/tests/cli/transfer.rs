@@ -96,13 +96,13 @@ async fn from_our_server_every_record_keeps_its_partition_key_in_any_layout() {
     fill_partition(&source).await;
     fill(&source, 20, "v").await;
     for bytes in odd {
-        source.put([b"/odd ", bytes].concat(), bytes).partition_key(bytes).await.unwrap();
+        source.put([b"odd ", bytes].concat(), bytes).partition_key(bytes).await.unwrap();
     }
     assert_eq!(copy(&from, &to, "").await.succeeded().stderr, "imported: 43 records\n");
     assert_eq!(found_in_partition(&to).await, 20);
     assert!(target.get("/fill/7").await.unwrap().is_some());
     for bytes in odd {
-        let found = target.get([b"/odd ", bytes].concat()).partition_key(bytes).await.unwrap();
+        let found = target.get([b"odd ", bytes].concat()).partition_key(bytes).await.unwrap();
         assert_eq!(found.unwrap().value, bytes);
     }
     for (prefix, partition_key) in [("/pl", json!("p")), ("/fill/", Json::Null)] {

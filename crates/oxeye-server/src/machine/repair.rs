@@ -21,8 +21,11 @@ impl Editor<'_> {
         for item in before.scan(&keys.visible(), Direction::Up) {
             let item = item?;
             let (key, record) = (keys.original(item.key()), Record::read(item.value())?);
-            self.head.next_version_id =
-                self.head.next_version_id.max(record.version_id.saturating_add(1));
+            // Such a record goes, and a lock's claim has an id that its writer chose.
+            if record.session.is_none() {
+                self.head.next_version_id =
+                    self.head.next_version_id.max(record.version_id.saturating_add(1));
+            }
             if let Some(offset) = internal::notification_offset(&key) {
                 self.head.next_offset = self.head.next_offset.max(offset + 1);
             } else if record.session.is_some()

@@ -40,7 +40,7 @@ pub(crate) async fn expire_sessions(node: Arc<Node>) {
 pub(crate) async fn trim_notifications(node: Arc<Node>) {
     let _guard = node.health.guard("the task that trims notifications");
     let retention = node.settings.retention;
-    let least = (retention / 10).clamp(Duration::from_millis(500), Duration::from_secs(300));
+    let least = (retention / 10).clamp(Duration::from_millis(500), Duration::from_secs(10));
     loop {
         let shards: Vec<_> = node.live().shards.values().cloned().collect();
         let mut pause = retention;

@@ -51,7 +51,13 @@ pub(super) async fn write(call: &Call<'_>, requests: &mut Requests) -> Result<()
 
 async fn answer(call: &Call<'_>, receipt: Receipt) -> Result<(), Status> {
     let (frame, charge) = receipt.reply(call.node).await?;
-    call.replies.send_charged(frame, charge, &call.node.budget).await
+    let is_charged = !charge.is_empty();
+    tokio::select! {
+        biased;
+        sent = call.replies.send_charged(frame, charge, &call.node.budget) => sent,
+        // The replies that wait behind a small one may hold memory.
+        status = call.node.budget.eviction(0), if !is_charged => Err(status),
+    }
 }
 
 /// Reads ahead while earlier writes wait for their sync, so that they can share the next.

@@ -28,6 +28,18 @@ struct Outgoing {
     body: Option<SendStream<Bytes>>,
 }
 
+/// Resets a call that ends with frames queued. Its status would wait behind them, and they would
+/// keep their memory for as long as the connection lasts.
+struct Reset<'a>(&'a Replies, Option<h2::Reason>);
+
+impl Drop for Reset<'_> {
+    fn drop(&mut self) {
+        if let Some((reason, body)) = self.1.zip(lock(&self.0.0).body.as_mut()) {
+            body.send_reset(reason);
+        }
+    }
+}
+
 impl Replies {
     pub(super) fn new(response: SendResponse<Bytes>) -> Self {
         Self(Mutex::new(Outgoing { response, body: None }))
@@ -62,6 +74,7 @@ impl Replies {
             return self.send_frames(frames).await;
         }
         let (length, (frames, released)) = (frames.len(), charge.attach(frames));
+        let mut reset = Reset(self, Some(h2::Reason::CANCEL));
         let sent = async {
             self.send_frames(frames).await?;
             let _ = released.await;
@@ -69,12 +82,13 @@ impl Replies {
         };
         tokio::select! {
             biased;
-            sent = sent => sent,
+            sent = sent => {
+                reset.1 = None;
+                sent
+            }
             status = budget.eviction(length) => {
-                // A status would wait behind the frames. gRPC reads this as RESOURCE_EXHAUSTED.
-                if let Some(body) = &mut lock(&self.0).body {
-                    body.send_reset(h2::Reason::ENHANCE_YOUR_CALM);
-                }
+                // gRPC reads this as RESOURCE_EXHAUSTED.
+                reset.1 = Some(h2::Reason::ENHANCE_YOUR_CALM);
                 Err(status)
             }
         }

@@ -124,6 +124,11 @@ impl Directory {
         self.format.sync()
     }
 
+    /// Whoever sealed it may not have lived to make that durable.
+    pub(super) fn sync_format(&self) -> io::Result<()> {
+        self.format.sync()
+    }
+
     /// Makes an empty log that follows on the transaction `last`, and then seals the directory.
     pub(super) fn initialise(&self, last: u64) -> io::Result<()> {
         LOGS.iter().try_for_each(|name| self.files.create(name).map(drop))?;

@@ -140,6 +140,7 @@ impl Disk {
         // Whoever named a table may not have lived to make that durable.
         if format.is_some() {
             files.sync()?;
+            directory.sync_format()?;
         }
         let old_files = format_1::OLD_FILES.into_iter().filter(|it| files.path.join(it).exists());
         for name in listing.leftovers.iter().map(String::as_str).chain(old_files) {
@@ -361,7 +362,7 @@ impl Disk {
                 ("a checkpoint", self.checkpoint_error.replace(error.to_string()))
             }
             Job::Merge(_) => {
-                self.next_merge = Instant::now() + MERGE_RETRY;
+                (self.next_merge, self.reviewed) = (Instant::now() + MERGE_RETRY, None);
                 ("a merge of tables", self.merge_error.replace(error.to_string()))
             }
             Job::Review | Job::Scrub => return tracing::error!("a table cannot be read: {error}"),

@@ -206,3 +206,27 @@ async fn the_end_of_a_session_with_many_long_keys_is_announced_in_several_batche
     let batches = wire.stored_batches(0, 1).await;
     assert_eq!(batches.iter().map(|it| it.notifications.len()).collect::<Vec<_>>(), [280, 20]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_unread_reply_gives_its_memory_back_at_its_calls_deadline() {
+    let (_server, wire) = with_large_value().await;
+    let mut stalled = wire.open(Method::Read, &[("grpc-timeout", "2S")]).await.unwrap();
+    stalled
+        .send(&ReadRequest { shard: Some(0), gets: vec![get("large", KeyComparisonType::Equal)] });
+    sleep(Duration::from_secs(3)).await;
+    assert_eq!(wire.get(0, "large").await.value().len(), LARGE);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_large_reply_behind_small_unread_ones_gives_way() {
+    let (_server, wire) = with_large_value().await;
+    let echoed = |bytes| {
+        puts([PutRequest { client_identity: Some(vec![b'c'; bytes].into()), ..put("a", "") }])
+    };
+    let mut stalled = wire.write_stream(0).await.unwrap();
+    for bytes in [100_000, 100_000, 100_000, LARGE] {
+        stalled.send(&echoed(bytes));
+    }
+    sleep(Duration::from_secs(1)).await;
+    assert_eq!(wire.put(put("written", vec![0; LARGE])).await.modifications_count, 0);
+}

@@ -7,7 +7,7 @@ use std::io;
 
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use crate::store::damage::damaged;
+use crate::store::damage::{damaged, is_damage};
 use crate::store::file::{DataFile, word};
 
 pub(super) const HEADER: usize = 16;
@@ -83,7 +83,10 @@ impl Frames {
     }
 
     pub(super) fn read(&self, offset: u64, content: Content, length: usize) -> io::Result<Frame> {
-        let frame = Frame(self.file.read(offset, HEADER + length)?);
+        let read = || self.file.read(offset, HEADER + length);
+        let unreadable =
+            |error| if is_damage(&error) { error } else { damaged(format_args!("{error}")) };
+        let frame = Frame(read().or_else(|_| read()).map_err(unreadable)?);
         if frame.0[..HEADER] != self.header(offset, content, frame.payload()) {
             return Err(self.bad_at(offset));
         }
@@ -107,5 +110,23 @@ impl Frames {
             bytes.extend_from_slice(piece?.payload());
         }
         Ok(bytes)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs::OpenOptions;
+
+    use super::*;
+    use crate::store::file::Files;
+
+    #[test]
+    fn a_frame_that_the_disk_cannot_read_is_damage() {
+        let directory = tempfile::tempdir().unwrap();
+        let files = Files { path: directory.path().into(), interceptor: None };
+        let file = files.open("table", OpenOptions::new().write(true).create(true)).unwrap();
+        file.write(0, &[0; 64]).unwrap();
+        let error = Frames { file, seed: 0 }.read(0, Content::Block, 8).err().unwrap();
+        assert!(is_damage(&error) && error.to_string().contains("table"), "{error}");
     }
 }
