@@ -65,6 +65,8 @@ pub(super) async fn serve(
     let status = outcome.err().unwrap_or_else(|| Status::new(Code::Ok, ""));
     node.counters.call_ended(method, status.code());
     replies.finish(&status);
+    drop(requests);
+    term.run_until_cancelled(replies.linger(&node.budget)).await;
 }
 
 async fn dispatch(call: &Call<'_>, method: Method, requests: &mut Requests) -> Result<(), Status> {

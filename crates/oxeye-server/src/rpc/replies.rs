@@ -1,6 +1,7 @@
 //! What a caller gets back.
 
 use std::future::poll_fn;
+use std::pin::Pin;
 use std::sync::Mutex;
 use std::task::{Context, Poll, ready};
 
@@ -10,6 +11,7 @@ use h2::server::SendResponse;
 use http::{HeaderMap, HeaderValue, Response, header};
 use oxeye_proto::frame;
 use prost::Message;
+use tokio::sync::oneshot;
 use tonic::Status;
 
 use crate::budget::{Budget, Charge};
@@ -26,23 +28,13 @@ struct Outgoing {
     response: SendResponse<Bytes>,
     /// Present once the headers are sent.
     body: Option<SendStream<Bytes>>,
-}
-
-/// Resets a call that ends with frames queued. Its status would wait behind them, and they would
-/// keep their memory for as long as the connection lasts.
-struct Reset<'a>(&'a Replies, Option<h2::Reason>);
-
-impl Drop for Reset<'_> {
-    fn drop(&mut self) {
-        if let Some((reason, body)) = self.1.zip(lock(&self.0.0).body.as_mut()) {
-            body.send_reset(reason);
-        }
-    }
+    /// The length of queued frames that hold memory of the budget, and word of their leaving.
+    unsent: Option<(usize, oneshot::Receiver<()>)>,
 }
 
 impl Replies {
     pub(super) fn new(response: SendResponse<Bytes>) -> Self {
-        Self(Mutex::new(Outgoing { response, body: None }))
+        Self(Mutex::new(Outgoing { response, body: None, unsent: None }))
     }
 
     pub(super) async fn send(&self, message: &impl Message) -> Result<(), Status> {
@@ -74,24 +66,48 @@ impl Replies {
             return self.send_frames(frames).await;
         }
         let (length, (frames, released)) = (frames.len(), charge.attach(frames));
-        let mut reset = Reset(self, Some(h2::Reason::CANCEL));
         let sent = async {
             self.send_frames(frames).await?;
-            let _ = released.await;
+            lock(&self.0).unsent = Some((length, released));
+            self.left().await;
             Ok(())
         };
         tokio::select! {
             biased;
-            sent = sent => {
-                reset.1 = None;
-                sent
-            }
-            status = budget.eviction(length) => {
-                // gRPC reads this as RESOURCE_EXHAUSTED.
-                reset.1 = Some(h2::Reason::ENHANCE_YOUR_CALM);
-                Err(status)
-            }
+            sent = sent => sent,
+            status = self.eviction(length, budget) => Err(status),
         }
+    }
+
+    /// Waits until the frames that the call's end has overtaken have left, or must give way.
+    pub(super) async fn linger(&self, budget: &Budget) {
+        let Some(length) = lock(&self.0).unsent.as_ref().map(|(length, _)| *length) else { return };
+        tokio::select! {
+            biased;
+            () = self.left() => {}
+            _ = self.eviction(length, budget) => {}
+        }
+    }
+
+    async fn left(&self) {
+        poll_fn(|cx| {
+            let unsent = &mut lock(&self.0).unsent;
+            if let Some((_, released)) = unsent {
+                let _ = ready!(Pin::new(released).poll(cx));
+            }
+            *unsent = None;
+            Poll::Ready(())
+        })
+        .await
+    }
+
+    async fn eviction(&self, length: usize, budget: &Budget) -> Status {
+        let status = budget.eviction(length).await;
+        // A status would wait behind the frames. gRPC reads this as RESOURCE_EXHAUSTED.
+        let Outgoing { body, unsent, .. } = &mut *lock(&self.0);
+        body.iter_mut().for_each(|body| body.send_reset(h2::Reason::ENHANCE_YOUR_CALM));
+        *unsent = None;
+        status
     }
 
     fn poll_room(&self, cx: &mut Context<'_>) -> Poll<Result<(), Status>> {
@@ -114,7 +130,7 @@ impl Replies {
     }
 
     /// Sends the status. If the caller has gone, there is nobody to tell.
-    pub(super) fn finish(self, status: &Status) {
+    pub(super) fn finish(&self, status: &Status) {
         let mut trailers = HeaderMap::new();
         let _ = status.add_header(&mut trailers);
         let _ = match &mut *lock(&self.0) {

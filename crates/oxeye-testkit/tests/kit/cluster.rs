@@ -4,14 +4,14 @@ use oxeye_testkit::internal::proto::messages::{
     ShardAssignments, ShardAssignmentsRequest,
 };
 use oxeye_testkit::internal::{RawCall, RawClient};
-use oxeye_testkit::{Cluster, End, Method, Reason, Split, TestServer, simulate};
+use oxeye_testkit::{Cluster, End, Method, Protocol, Reason, Split, TestServer, simulate};
 
 use crate::support::{connect, is_silent, puts, subscribe};
 
 /// Two shards on three nodes, with a connection to each node.
 fn with_cluster(test: impl AsyncFnOnce(Cluster, Vec<RawClient>)) {
     simulate(0, async |network| {
-        let builder = TestServer::builder().network(&network).shards(2);
+        let builder = TestServer::builder().protocol(Protocol::V0_17_1).network(&network).shards(2);
         let cluster = builder.start_cluster(3).await.unwrap();
         let mut clients = Vec::new();
         for address in cluster.addresses() {
