@@ -316,8 +316,10 @@ impl World {
     pub(crate) async fn recover_requests<T>(&self, what: &str, work: impl Future<Output = T>) -> T {
         let longest = Duration::from_secs(REQUEST_TIMEOUTS[2]);
         self.calm().await;
-        let has_muted = self.strikes.borrow().iter().any(|(_, fault)| *fault == Fault::Mute);
-        match has_muted {
+        let has_struck = |fault| self.strikes.borrow().iter().any(|(_, it)| *it == fault);
+        // Health checks find a muted connection, but after a GOAWAY it takes none.
+        let is_unchecked = has_struck(Fault::MuteConnections) && has_struck(Fault::GoAway);
+        match has_struck(Fault::Mute) || is_unchecked {
             true => self.after_calm(RECOVERY + longest, what, work).await,
             false => self.recover(what, work).await,
         }
@@ -326,6 +328,13 @@ impl World {
     async fn after_calm<T>(&self, limit: Duration, what: &str, work: impl Future<Output = T>) -> T {
         self.calm().await;
         let outcome = timeout_at(self.calm_at.get().unwrap() + limit, work).await;
+        if outcome.is_err() {
+            for (node, proxy) in self.cluster().await.nodes().iter().enumerate() {
+                for call in proxy.open_calls(Method::ALL).log() {
+                    self.note(format_args!("open at node {node}: {call:?}"));
+                }
+            }
+        }
         outcome.unwrap_or_else(|_| panic!("{limit:?} after the storm, still waiting for {what}"))
     }
 
