@@ -68,7 +68,8 @@ async fn checksum_entries_are_no_gap_with_or_without_stored_history() {
     let settings = settings
         .shards(1)
         .server_config("scheduler: {checksum: {interval: 1s}}")
-        .server_args(["--notifications-retention-time=3s"]);
+        // Longer than a check interval, in which the client learns that its batch was the last.
+        .server_args(["--notifications-retention-time=7s"]);
     let (_cluster, writer, client, mut events) = start(settings).await;
     let offset = |events: &Notifications| events.status().shards[&0].offset.unwrap();
     round_trip(&writer, &mut events, "/a").await;
