@@ -366,3 +366,32 @@ fn a_subscriber_that_started_in_an_unwritten_child_finds_its_writes_once_keys_ar
         assert_eq!(told(&mut events).await, ["rewound", "p"]);
     });
 }
+
+#[test]
+fn a_link_that_stalls_during_a_replay_gives_no_position_with_an_earlier_batchs_time() {
+    for stalls_after in (0..1000).step_by(20) {
+        simulate(0, async |network| {
+            let (stage, writer, _) = start(&network, GATEWAYS[0]).await;
+            for number in 0..3 {
+                sleep(millis(5)).await;
+                writer.put(number.to_string().repeat(200), "").await.unwrap();
+            }
+            stage.server.store().append_control_entry(0);
+            let client = stage.client().await;
+            stage.proxy.limit_bandwidth(4000);
+            let stall = async {
+                sleep(millis(stalls_after)).await;
+                stage.proxy.freeze();
+                sleep(seconds(2)).await;
+                stage.proxy.thaw();
+            };
+            let (events, ()) = tokio::join!(client.notifications(), stall);
+            let cursor = events.unwrap().cursor();
+            writer.put("/next", "").await.unwrap();
+            let mut events = writer.notifications().resume(cursor).await.unwrap();
+            // A replay that brought no batch at all leaves nothing to prove the history by.
+            let told = told(&mut events).await;
+            assert!(told == ["/next"] || told == ["unproved", "/next"], "{stalls_after}: {told:?}");
+        });
+    }
+}

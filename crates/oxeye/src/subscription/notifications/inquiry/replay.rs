@@ -249,7 +249,13 @@ impl Replay<'_> {
         let brief = quiet.map(|quiet| quiet / 4);
         for (after, quiet) in [(offset - 1, brief), ((offset - WINDOW).max(-1), quiet)] {
             let (mut call, mut last, mut pace) = (self.call(Some(after)).await?, None, Pace(None));
-            while let Some(stamp) = self.stamp(&mut call, quiet).await? {
+            loop {
+                let stamp = match self.stamp(&mut call, quiet).await? {
+                    // The batch before this silence will identify the history.
+                    None if last.is_some() => self.stamp_held_up(&mut call).await?,
+                    stamp => stamp,
+                };
+                let Some(stamp) = stamp else { break };
                 last = Some(stamp).filter(|it| it.offset <= offset && counts(it)).or(last);
                 if stamp.offset >= offset || quiet.is_some_and(|quiet| pace.is_live(stamp, quiet)) {
                     break;
@@ -295,6 +301,18 @@ impl Replay<'_> {
                 Err(_) => return quiet.map(|_| None).ok_or_else(unanswered),
             }
         }
+    }
+
+    /// The next batch of a silent replay, if it comes before the answer to a new call. A stalled
+    /// link holds up both.
+    async fn stamp_held_up(&self, call: &mut Call) -> Result<Option<Stamp>> {
+        let before = call.progress();
+        tokio::select! {
+            biased;
+            stamp = self.stamp(call, None) => return stamp,
+            commit = self.commit() => commit?,
+        };
+        if call.progress() > before { self.stamp(call, None).await } else { Ok(None) }
     }
 
     async fn call(&self, start_offset_exclusive: Option<i64>) -> Result<Call> {
