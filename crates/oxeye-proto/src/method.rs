@@ -8,6 +8,9 @@ pub const LEGACY_SERVICE: &str = "io.streamnative.oxia.proto.OxiaClient";
 pub const SHARD_HEADER: &str = "shard-id";
 /// The metadata key that names a write stream's namespace.
 pub const NAMESPACE_HEADER: &str = "namespace";
+/// The trailer by which oxeye's server says that it has applied none of a call's unanswered
+/// requests, and may take them later.
+pub const UNPROCESSED_TRAILER: &str = "oxeye-unprocessed";
 /// The largest message that Oxia accepts.
 pub const MAX_MESSAGE_BYTES: usize = 256 << 20;
 

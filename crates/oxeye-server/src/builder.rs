@@ -64,7 +64,7 @@ impl Default for Builder {
         Self {
             settings: Settings {
                 namespaces: Vec::new(),
-                request_memory: 256 << 20,
+                request_memory: 320 << 20,
                 order: order::KeyOrder::default(),
                 notifications: true,
                 retention: Duration::from_hours(1),
@@ -139,7 +139,7 @@ impl Builder {
     }
 
     /// How many bytes the requests and replies in progress may take together. Past that, large
-    /// ones wait. The default is 256 MiB, and the range is 1 MiB to 64 GiB.
+    /// ones wait. The default is 320 MiB, and the range is 1 MiB to 64 GiB.
     pub fn request_memory(mut self, bytes: usize) -> Self {
         self.settings.request_memory = bytes;
         self

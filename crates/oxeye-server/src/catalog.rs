@@ -98,11 +98,15 @@ impl Catalog {
         Self { namespaces: vec![Listed { name: DEFAULT_NAMESPACE.into(), first_shard: 0, shards }] }
     }
 
-    /// One that gives each of these shards a namespace of its own, named `shard-ID`.
-    pub(crate) fn of_orphans(ids: impl Iterator<Item = u16>) -> Self {
+    /// Gives each of these rising ids that it lacks a namespace of its own, named `shard-ID`. Says
+    /// whether there was any.
+    pub(crate) fn adopt(&mut self, ids: &[u16]) -> bool {
+        let (known, before) = (self.shards(), self.namespaces.len());
+        let orphans = ids.iter().filter(|id| known.binary_search(id).is_err());
         let listed =
-            |id| Listed { name: format!("shard-{id}"), first_shard: u32::from(id), shards: 1 };
-        Self { namespaces: ids.map(listed).collect() }
+            |&id| Listed { name: format!("shard-{id}"), first_shard: u32::from(id), shards: 1 };
+        self.namespaces.extend(orphans.map(listed));
+        self.namespaces.len() > before
     }
 
     /// It is empty in a new store.

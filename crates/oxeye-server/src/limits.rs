@@ -19,15 +19,16 @@ pub(crate) const EXPANSION_BYTES: usize = 64 << 20;
 pub(crate) const LIST_BYTES: usize = 64 << 20;
 /// A notification batch of ended sessions is cut after about this many bytes of keys.
 pub(crate) const EXPIRY_BATCH_BYTES: usize = 16 << 20;
+/// The most memory for the index entries that a range delete removes one by one.
+pub(crate) const UNLINKED_BYTES: usize = 128 << 20;
 /// The possible sizes of the memory for requests and replies.
 pub(crate) const REQUEST_MEMORY: RangeInclusive<u64> = 1 << 20..=64 << 30;
 /// A request or reply up to this size never waits for that memory behind larger ones.
 pub(crate) const SMALL_MESSAGE_BYTES: usize = 256 << 10;
-/// One up to this size never waits for it.
-pub(crate) const FREE_MESSAGE_BYTES: usize = 16 << 10;
-/// The most calls that wait to send a larger request. Their unread bytes must not fill a
-/// connection's window.
-pub(crate) const WAITING_REQUESTS: usize = 192;
+/// Nor does one up to this size behind those. Such a reply never waits.
+pub(crate) const TINY_MESSAGE_BYTES: usize = 16 << 10;
+/// A request up to this size never waits.
+pub(crate) const FREE_MESSAGE_BYTES: usize = 1 << 10;
 /// How long a call waits for that memory.
 pub(crate) const MEMORY_PATIENCE: Duration = Duration::from_secs(30);
 /// A call that has waited this long makes slow peers give theirs up.
@@ -35,6 +36,8 @@ pub(crate) const MEMORY_PRESSURE: Duration = Duration::from_secs(5);
 /// A peer is slow with a message after this long, and a millisecond more for so many bytes.
 pub(crate) const SLOW_PEER: Duration = Duration::from_secs(10);
 pub(crate) const SLOW_PEER_RATE: usize = 4 << 10;
+/// How long the replies of a call that has given way may stay, before their connection is closed.
+pub(crate) const STUCK_SOCKET: Duration = Duration::from_secs(2);
 /// The most open calls on one connection.
 pub(crate) const CALLS_PER_CONNECTION: usize = 4096;
 /// The most open connections.
@@ -55,6 +58,8 @@ pub(crate) const READ_THREADS: usize = 8;
 /// How many checkpoints a scan may sit out while its caller takes nothing. Its snapshot keeps
 /// replaced tables on the disk.
 pub(crate) const STALLED_CHECKPOINTS: usize = 64;
+/// A disk hangs if the thread that commits makes no step in this time.
+pub(crate) const HANGING_DISK: Duration = Duration::from_secs(30);
 /// The possible cache sizes.
 pub(crate) const CACHE_BYTES: RangeInclusive<u64> = 64 << 10..=64 << 30;
 /// The longest name of a namespace.

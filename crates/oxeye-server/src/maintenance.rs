@@ -117,11 +117,9 @@ fn read(inspection: &Inspection) -> io::Result<(Report, Option<(Transaction, Key
         }
     }
     let mut catalog = Catalog::read(transaction.state())?;
-    let shards = shards(transaction.state())?;
-    if catalog.specs().is_empty() && !shards.is_empty() {
-        let cost = "each shard becomes a namespace, named shard-ID";
-        report.damage.push(format!("the list of namespaces is lost: {cost}"));
-        catalog = Catalog::of_orphans(shards.into_iter());
+    if catalog.adopt(&shards(transaction.state())?) {
+        let cost = "each shard that it lacks becomes a namespace, named shard-ID";
+        report.damage.push(format!("the list of namespaces is lost or out of date: {cost}"));
         catalog.write(&mut transaction);
     }
     report.namespaces = catalog.specs();

@@ -10,7 +10,7 @@ use tokio::net::TcpListener;
 use tokio::runtime::Handle;
 
 use crate::catalog::Catalog;
-use crate::node::{expire_sessions, trim_notifications};
+use crate::node::{expire_sessions, trim_notifications, watch_disk};
 use crate::rpc::Gate;
 use crate::store::{self, Transaction, Unusable};
 use crate::{Builder, Error, ErrorKind, Metrics};
@@ -47,6 +47,9 @@ impl Server {
         server.local_addr = listener.as_ref().and_then(|listener| listener.local_addr().ok());
         server.spawn(expire_sessions(server.gate.node.clone()));
         server.spawn(trim_notifications(server.gate.node.clone()));
+        server.spawn(watch_disk(server.gate.node.clone()));
+        let budget = server.gate.node.budget.clone();
+        server.spawn(async move { budget.evict_slow_readers().await });
         #[cfg(feature = "tls")]
         if let Some(tls) = &server.gate.tls {
             server.spawn(tls.clone().follow_files());
@@ -86,7 +89,7 @@ impl Server {
     /// Waits until the server cannot store writes, and says why. Health checks then say
     /// NOT_SERVING, and reads go on as far as they can.
     ///
-    /// [`ErrorKind::Storage`] is a disk that keeps refusing writes, which ends by itself once it
+    /// [`ErrorKind::Storage`] is a disk that refuses writes or hangs, which ends by itself once it
     /// takes them again, or damage, which does not. [`ErrorKind::Crashed`] ends with a new start.
     pub async fn failure(&self) -> Error {
         self.gate.node.health.until(false).await.expect("bad health has a cause").to_error()

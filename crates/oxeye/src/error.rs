@@ -119,6 +119,7 @@ struct Details {
     refusal: Option<Refusal>,
     legacy_status: bool,
     turned_away: bool,
+    unprocessed: bool,
 }
 
 impl Error {
@@ -165,6 +166,7 @@ impl Error {
             refusal: None,
             legacy_status: false,
             turned_away: false,
+            unprocessed: false,
         }))
     }
 
@@ -256,6 +258,16 @@ impl Error {
 
     pub(crate) fn was_turned_away(&self) -> bool {
         self.0.turned_away
+    }
+
+    /// Marks a failure by which the server says that it has applied no unanswered request.
+    pub(crate) fn unprocessed(mut self) -> Self {
+        self.0.unprocessed = true;
+        self.turned_away(true)
+    }
+
+    pub(crate) fn was_unprocessed(&self) -> bool {
+        self.0.unprocessed
     }
 
     pub(crate) fn refusal(&self) -> Option<&Refusal> {

@@ -59,7 +59,7 @@ pub(crate) struct Serve {
     /// How many MiB of the data directory to hold in memory [default: 36]
     #[arg(long, visible_alias = "db-cache-size-mb", value_name = "MIB")]
     cache_size_mb: Option<u32>,
-    /// How many MiB the requests and replies in progress may take [default: 256]
+    /// How many MiB the requests and replies in progress may take [default: 320]
     #[arg(long, value_name = "MIB")]
     request_memory_mb: Option<u32>,
     /// Serve Prometheus metrics here, at /metrics

@@ -1,39 +1,53 @@
 //! The memory for the requests and replies in progress.
 //!
 //! It has several shares, so that replies which nobody reads hold up no write, and large messages no
-//! small one. A call takes from them in the order of their fields, so no two wait for each other.
+//! small one. A call waits for them in the order of their fields, so no two wait for each other.
+
+mod outbox;
+mod room;
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
-use bytes::Bytes;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot, watch};
+use oxeye_proto::method::UNPROCESSED_TRAILER;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tokio::time::{sleep, timeout};
 use tonic::Status;
 
+pub(crate) use self::outbox::Outbox;
+use self::outbox::Unsent;
+pub(crate) use self::room::Room;
 use crate::{limits, lock};
 
-/// A reply of several items grows by at least this much at a time.
-const STEP: usize = 256 << 10;
-
 pub(crate) struct Budget {
-    /// For requests as they were sent: up to [`limits::SMALL_MESSAGE_BYTES`], and above.
-    small_requests: Share,
-    requests: Share,
+    /// For requests as they were sent.
+    requests: Shares,
     /// For what a request takes on top once it is decoded.
-    decoded: Share,
-    /// For replies that start with a small item, or with a large one.
-    small_replies: Share,
-    replies: Share,
+    decoded: Shares,
+    /// For replies, by the size of their first item. Tiny ones are only counted in `unsent`.
+    replies: Shares,
+    unsent: Arc<Unsent>,
+    /// For what arrives on a call while it waits. Nobody waits for these.
+    early: Shares,
     /// For changes that have gone to a table, and stay in memory for a scan that is not read.
     snapshots: Share,
     /// What is taken of that for each generation of changes.
     generations: Mutex<HashMap<u64, Weak<Mutex<OwnedSemaphorePermit>>>>,
-    /// The places for calls that wait with their request unread.
-    queue: Semaphore,
     /// How many calls have waited for [`limits::MEMORY_PRESSURE`] and still do.
     pressed: watch::Sender<usize>,
+}
+
+/// One share each for messages up to `limit`, in rising order, and one for all larger ones.
+struct Shares {
+    limited: Vec<(usize, Share)>,
+    large: Share,
+}
+
+impl Shares {
+    fn of(&self, bytes: usize) -> &Share {
+        self.limited.iter().find(|(limit, _)| bytes <= *limit).map_or(&self.large, |(_, it)| it)
+    }
 }
 
 struct Share {
@@ -65,65 +79,63 @@ impl Charge {
     pub(crate) fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
-
-    /// `frames`, which keep this charge until the connection has sent or dropped them. The
-    /// receiver completes then.
-    pub(crate) fn attach(self, frames: Bytes) -> (Bytes, oneshot::Receiver<()>) {
-        struct Charged(
-            Bytes,
-            #[expect(dead_code, reason = "it is held")] (Charge, oneshot::Sender<()>),
-        );
-        impl AsRef<[u8]> for Charged {
-            fn as_ref(&self) -> &[u8] {
-                &self.0
-            }
-        }
-        let (held, released) = oneshot::channel();
-        (Bytes::from_owner(Charged(frames, (self, held))), released)
-    }
 }
+
+/// The room of one generation of changes, until its last holder drops it.
+pub(crate) struct Generation(
+    #[expect(dead_code, reason = "it is held")] Arc<Mutex<OwnedSemaphorePermit>>,
+);
 
 impl Budget {
     pub(crate) fn new(bytes: usize) -> Self {
-        let share = |sixteenths: usize| Share::new(bytes / 16 * sixteenths);
+        use limits::{SMALL_MESSAGE_BYTES as SMALL, TINY_MESSAGE_BYTES as TINY};
+        let size = |sixty_fourths: usize| bytes / 64 * sixty_fourths;
+        let shares = |limited: &[(usize, usize)], large| Shares {
+            limited: limited.iter().map(|&(limit, it)| (limit, Share::new(size(it)))).collect(),
+            large: Share::new(size(large)),
+        };
         Self {
-            small_requests: share(2),
-            requests: share(4),
-            decoded: share(1),
-            small_replies: share(1),
-            replies: share(4),
-            snapshots: share(4),
+            requests: shares(&[(TINY, 1), (SMALL, 4)], 12),
+            decoded: shares(&[(TINY, 1), (SMALL, 3)], 2),
+            replies: shares(&[(SMALL, 3)], 12),
+            unsent: Arc::new(Unsent::new(size(7))),
+            early: shares(&[(TINY, 1)], 9),
+            snapshots: Share::new(size(9)),
             generations: Mutex::default(),
-            queue: Semaphore::new(limits::WAITING_REQUESTS),
             pressed: Default::default(),
         }
     }
 
     /// Waits until a request of `bytes` may be read.
     pub(crate) async fn receive(&self, bytes: usize) -> Result<Charge, Status> {
-        if bytes <= limits::FREE_MESSAGE_BYTES {
-            return Ok(Charge::default());
-        }
-        let is_small = bytes <= limits::SMALL_MESSAGE_BYTES;
-        let share = if is_small { &self.small_requests } else { &self.requests };
-        if let Some(permit) = share.try_take(bytes) {
-            return Ok(Charge(vec![permit]));
-        }
-        let _place = self.queue.try_acquire().map_err(|_| exhausted())?;
-        Ok(Charge(vec![self.take(share, bytes).await?]))
+        self.add(Charge::default(), &self.requests, bytes).await
     }
 
     /// Waits until a request may be decoded into `bytes` more.
-    pub(crate) async fn decode(&self, charge: &mut Charge, bytes: usize) -> Result<(), Status> {
-        if bytes > limits::SMALL_MESSAGE_BYTES {
-            charge.0.push(self.take(&self.decoded, bytes).await?);
-        }
-        Ok(())
+    pub(crate) async fn decode(&self, charge: Charge, bytes: usize) -> Result<Charge, Status> {
+        self.add(charge, &self.decoded, bytes).await
     }
 
-    /// Makes room for `bytes` of one `generation` of changes until the result is dropped, if there
-    /// is any. Those who hold the same generation share that room.
-    pub(crate) fn hold(&self, generation: u64, bytes: usize) -> Option<impl Sized + use<>> {
+    async fn add(&self, mut charge: Charge, to: &Shares, bytes: usize) -> Result<Charge, Status> {
+        if bytes > limits::FREE_MESSAGE_BYTES {
+            charge.0.push(self.take(to.of(bytes), bytes).await?);
+        }
+        Ok(charge)
+    }
+
+    /// Counts `bytes` that have come on a waiting call, which then has `total` unread.
+    pub(crate) fn set_aside(&self, bytes: usize, total: usize) -> Result<Charge, Status> {
+        Ok(Charge(vec![self.early.of(total).try_take(bytes).ok_or_else(exhausted)?]))
+    }
+
+    /// Where one call's replies are counted until they have left.
+    pub(crate) fn outbox(&self) -> Outbox {
+        Outbox::new(self.unsent.clone())
+    }
+
+    /// Makes room for `bytes` of one `generation` of changes, if there is any. Those who hold the
+    /// same generation share that room.
+    pub(crate) fn hold(&self, generation: u64, bytes: usize) -> Option<Generation> {
         let (share, mut generations) = (&self.snapshots, lock(&self.generations));
         generations.retain(|_, held| held.strong_count() > 0);
         let held = generations.get(&generation).and_then(Weak::upgrade);
@@ -131,16 +143,28 @@ impl Budget {
         let lacking = bytes.min(share.size).saturating_sub(lock(&held).num_permits());
         lock(&held).merge(share.try_take(lacking)?);
         generations.insert(generation, Arc::downgrade(&held));
-        Some(held)
+        Some(Generation(held))
     }
 
-    /// Completes when a peer that is slow to send or take a message of `bytes` must give way: it
-    /// has had its time, and some other call has waited long for memory.
+    /// Completes when a peer that is slow to send a request of `bytes` must give way: it has had
+    /// its time, and some other call has waited long for memory.
     pub(crate) async fn eviction(&self, bytes: usize) -> Status {
-        sleep(limits::SLOW_PEER + Duration::from_millis((bytes / limits::SLOW_PEER_RATE) as u64))
-            .await;
+        sleep(time_to_move(bytes)).await;
+        self.pressure().await;
+        unprocessed("the request took too long to come, and other calls need its memory")
+    }
+
+    /// Does the same to peers that are slow to take their replies, for ever.
+    pub(crate) async fn evict_slow_readers(&self) {
+        loop {
+            self.pressure().await;
+            self.unsent.evict_overdue();
+            sleep(limits::MEMORY_PRESSURE / 10).await;
+        }
+    }
+
+    async fn pressure(&self) {
         let _ = self.pressed.subscribe().wait_for(|&calls| calls > 0).await;
-        Status::resource_exhausted("the message took too long, and other calls need its memory")
     }
 
     async fn take(&self, share: &Share, bytes: usize) -> Result<OwnedSemaphorePermit, Status> {
@@ -150,84 +174,37 @@ impl Budget {
                 self.0.send_modify(|calls| *calls -= 1);
             }
         }
-        let mut taking =
-            std::pin::pin!(share.free.clone().acquire_many_owned(share.permits(bytes)));
-        let mut taken = timeout(limits::MEMORY_PRESSURE, &mut taking).await;
-        if taken.is_err() {
-            self.pressed.send_modify(|calls| *calls += 1);
-            let _pressing = Pressing(&self.pressed);
-            taken = timeout(limits::MEMORY_PATIENCE - limits::MEMORY_PRESSURE, taking).await;
+        if let Some(permit) = share.try_take(bytes) {
+            return Ok(permit);
         }
-        taken.ok().and_then(Result::ok).ok_or_else(exhausted)
+        // Boxed, since every call would carry the timers, and few wait.
+        Box::pin(async {
+            let mut taking =
+                std::pin::pin!(share.free.clone().acquire_many_owned(share.permits(bytes)));
+            let mut taken = timeout(limits::MEMORY_PRESSURE, &mut taking).await;
+            if taken.is_err() {
+                self.pressed.send_modify(|calls| *calls += 1);
+                let _pressing = Pressing(&self.pressed);
+                taken = timeout(limits::MEMORY_PATIENCE - limits::MEMORY_PRESSURE, taking).await;
+            }
+            taken.ok().and_then(Result::ok).ok_or_else(exhausted)
+        })
+        .await
     }
+}
 
-    fn for_reply(&self, bytes: usize) -> &Share {
-        if bytes <= limits::SMALL_MESSAGE_BYTES { &self.small_replies } else { &self.replies }
-    }
+/// How long a peer may take over a message before it counts as slow.
+fn time_to_move(bytes: usize) -> Duration {
+    limits::SLOW_PEER + Duration::from_millis((bytes / limits::SLOW_PEER_RATE) as u64)
 }
 
 fn exhausted() -> Status {
-    Status::resource_exhausted("the server's memory for requests and replies is in use")
+    unprocessed("the server's memory for requests and replies is in use")
 }
 
-/// The memory of one reply, which is asked for an item at a time and never waited for meanwhile.
-pub(crate) struct Room {
-    budget: Arc<Budget>,
-    charge: Charge,
-    granted: usize,
-    /// The size of a first item that did not fit.
-    wanted: Option<usize>,
-}
-
-impl Room {
-    pub(crate) fn new(budget: Arc<Budget>) -> Self {
-        Self {
-            budget,
-            charge: Charge::default(),
-            granted: limits::FREE_MESSAGE_BYTES,
-            wanted: None,
-        }
-    }
-
-    /// Whether the reply may grow to `bytes`. A reply that has an item can be sent as it is, so it
-    /// grows only while memory is plentiful.
-    #[inline]
-    pub(crate) fn admits(&mut self, bytes: usize, has_item: bool) -> bool {
-        bytes <= self.granted || self.grow(bytes, has_item)
-    }
-
-    fn grow(&mut self, bytes: usize, has_item: bool) -> bool {
-        let (share, more) = match has_item {
-            true => (&self.budget.replies, (bytes - self.granted).max(STEP)),
-            false => (self.budget.for_reply(bytes), bytes),
-        };
-        let is_plentiful = || share.free.available_permits() >= share.size / 2 + more;
-        let Some(permit) = (!has_item || is_plentiful()).then(|| share.try_take(more)).flatten()
-        else {
-            self.wanted = (!has_item).then_some(bytes);
-            return false;
-        };
-        self.charge.0.push(permit);
-        self.granted = if has_item { self.granted + more } else { more };
-        true
-    }
-
-    /// Whether the reply is empty for lack of room.
-    pub(crate) fn is_short(&self) -> bool {
-        self.wanted.is_some()
-    }
-
-    /// Waits for the room that the first item lacked.
-    pub(crate) async fn wait(&mut self) -> Result<(), Status> {
-        if let Some(bytes) = self.wanted.take() {
-            self.charge.0.clear();
-            self.charge.0.push(self.budget.take(self.budget.for_reply(bytes), bytes).await?);
-            self.granted = bytes;
-        }
-        Ok(())
-    }
-
-    pub(crate) fn into_charge(self) -> Charge {
-        self.charge
-    }
+/// A refusal after which the caller may send again all that has no answer.
+fn unprocessed(message: &str) -> Status {
+    let mut status = Status::resource_exhausted(message);
+    status.metadata_mut().insert(UNPROCESSED_TRAILER, 1.into());
+    status
 }

@@ -19,10 +19,7 @@ use super::validate::Screen;
 use super::{Keyspace, View};
 use crate::features::Features;
 use crate::limits;
-use crate::store::{Direction, Span, Transaction};
-
-/// A range with more keys than this is erased as a whole, and not key by key.
-const FEW_KEYS: usize = 256;
+use crate::store::{Direction, Transaction};
 
 /// One atomic change of a shard.
 pub(crate) enum Command {
@@ -249,7 +246,13 @@ impl<'a> Editor<'a> {
                 span.end = self.keys.records().end;
             }
         }
-        self.remove_all(&self.keys.records_in(span))?;
+        if !self.remove_range(&self.keys.records_in(span))? {
+            let limit = limits::UNLINKED_BYTES >> 20;
+            tracing::warn!(
+                "refused a range delete with over {limit} MiB of scattered index entries"
+            );
+            return Ok(Status::InvalidArgument);
+        }
         self.events.range_deleted(start, end);
         Ok(Status::Ok)
     }
@@ -365,20 +368,6 @@ impl<'a> Editor<'a> {
     fn remove(&mut self, key: &[u8], record: &Record) {
         self.transaction.delete(&self.keys.stored(key));
         self.unlink(key, record);
-    }
-
-    fn remove_all(&mut self, span: &Span) -> io::Result<()> {
-        let before = self.transaction.state().clone();
-        for (count, item) in before.scan(span, Direction::Up).enumerate() {
-            let item = item?;
-            self.unlink(&self.keys.original(item.key()), &Record::read(item.value())?);
-            if count < FEW_KEYS {
-                self.transaction.delete(item.key());
-            } else if count == FEW_KEYS {
-                self.transaction.erase(span);
-            }
-        }
-        Ok(())
     }
 
     fn unlink(&mut self, key: &[u8], record: &Record) {

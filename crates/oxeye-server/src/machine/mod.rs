@@ -5,6 +5,7 @@ mod events;
 mod index;
 mod keys;
 mod placed;
+mod ranges;
 mod read;
 mod record;
 mod repair;

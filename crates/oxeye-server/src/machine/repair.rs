@@ -2,9 +2,10 @@
 
 use std::io;
 
-use oxeye_proto::internal::{self, INDEX_SEPARATOR, INDEXES, SESSIONS};
+use oxeye_proto::internal::{self, INDEXES, SESSIONS};
 
 use super::apply::links;
+use super::ranges::target;
 use super::record::Record;
 use super::{Editor, View};
 use crate::store::Direction;
@@ -51,8 +52,7 @@ impl Editor<'_> {
 
 /// Whether an index entry belongs to a record that stays.
 fn has_record(view: View<'_>, entry: &[u8]) -> io::Result<bool> {
-    let key =
-        internal::unescape(entry.rsplit(|&byte| byte == INDEX_SEPARATOR).next().unwrap_or(entry));
+    let Some(key) = target(entry) else { return Ok(false) };
     let record = view.record(&key)?.filter(|record| record.session.is_none());
     Ok(record.is_some_and(|record| links(&key, &record).any(|link| link == entry)))
 }

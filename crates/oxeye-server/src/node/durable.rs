@@ -4,6 +4,7 @@
 //! concurrent writes share a sync and a lone one waits for no timer.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::{io, thread};
 
@@ -99,6 +100,7 @@ impl Committer {
     fn tend_disk(&mut self) {
         let (node, tended) = (&self.node, self.disk.tend(&self.node.snapshot()));
         node.publish(Transaction::new(tended.state), []);
+        node.steps.fetch_add(1, Relaxed);
         node.health.set(self.disk.trouble());
         node.counters.checkpoints.add(tended.checkpoints);
         node.counters.merges.add(tended.merges);

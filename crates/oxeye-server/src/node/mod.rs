@@ -9,6 +9,7 @@ mod upkeep;
 
 use std::collections::BTreeMap;
 use std::io;
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
@@ -22,7 +23,7 @@ use tonic::Status;
 pub(crate) use self::commit::{Chain, Receipt, Writer};
 use self::leases::Leases;
 pub(crate) use self::shard::Shard;
-pub(crate) use self::upkeep::{expire_sessions, trim_notifications};
+pub(crate) use self::upkeep::{expire_sessions, trim_notifications, watch_disk};
 use crate::budget::Budget;
 use crate::catalog::{Catalog, Layout, Namespace};
 use crate::clock::Clock;
@@ -66,6 +67,8 @@ pub(crate) struct Node {
     /// Signalled after each checkpoint, and after work on the tables that failed.
     pub(crate) checkpointed: Notify,
     pub(crate) writer: Writer,
+    /// How many steps the thread that commits has made. It makes one every few seconds.
+    steps: AtomicU64,
     /// Signalled when a lease may end sooner than any did before.
     lease_granted: Notify,
     write_room: Arc<Semaphore>,
@@ -100,6 +103,7 @@ impl Node {
             checkpointed: Notify::new(),
             readers: readers::Readers::new(cores),
             writer,
+            steps: AtomicU64::new(0),
             lease_granted: Notify::new(),
             write_room: Arc::new(Semaphore::new(limits::QUEUED_WRITE_BYTES)),
         }

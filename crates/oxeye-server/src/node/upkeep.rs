@@ -1,12 +1,15 @@
 //! The tasks that act when time passes. They sleep until something is due.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep, timeout_at};
 use tonic::Status;
 
-use super::{Node, Shard};
+use super::{Node, Shard, Writer};
+use crate::health::Trouble;
+use crate::limits;
 use crate::machine::Command;
 
 /// As in Oxia, this many expiries share a notification batch.
@@ -32,6 +35,22 @@ pub(crate) async fn expire_sessions(node: Arc<Node>) {
         match next {
             Some(deadline) => timeout_at(deadline, granted).await.unwrap_or(()),
             None => granted.await,
+        }
+    }
+}
+
+/// Ends the server's health while its disk hangs. The thread that commits gives it back.
+pub(crate) async fn watch_disk(node: Arc<Node>) {
+    const LOOKS: u32 = 6;
+    let (mut seen, mut idle_looks) = (0, 0);
+    while let Writer::Thread(_) = node.writer {
+        // Several looks, so that a process that was suspended does not blame its disk.
+        sleep(limits::HANGING_DISK / LOOKS).await;
+        let steps = node.steps.load(Relaxed);
+        idle_looks = if std::mem::replace(&mut seen, steps) == steps { idle_looks + 1 } else { 0 };
+        if idle_looks == LOOKS {
+            let reason = format!("none has been stored for {:?}", limits::HANGING_DISK);
+            node.health.set(Some(Trouble::Disk(reason)));
         }
     }
 }

@@ -8,9 +8,9 @@ use oxeye_proto::method::Method;
 use tokio_util::sync::CancellationToken;
 use tonic::{Code, Status};
 
-use super::replies::{Replies, cancelled};
+use super::replies::{Replies, Stuck, cancelled};
 use super::requests::Requests;
-use super::{Gate, admission, methods, subscriptions};
+use super::{Gate, admission, methods, reads, subscriptions};
 use crate::limits;
 use crate::machine::Shape;
 use crate::node::{Node, Shard, closing};
@@ -36,11 +36,12 @@ pub(super) async fn serve(
     gate: &Gate,
     term: &CancellationToken,
     head: Parts,
-    mut requests: Requests,
+    requests: Requests,
     replies: Replies,
-) {
+) -> Result<(), Stuck> {
     let Some(method) = Method::from_path(head.uri.path()) else {
-        return replies.finish(&Status::unimplemented("there is no such method"));
+        replies.finish(&Status::unimplemented("there is no such method"));
+        return Ok(());
     };
     let node = &*gate.node;
     node.counters.call_started(method);
@@ -53,46 +54,48 @@ pub(super) async fn serve(
     };
     let work = async {
         admission::admit(&head, method, gate.token.as_deref())?;
-        dispatch(&call, method, &mut requests).await
+        dispatch(&call, method, requests).await
     };
     let outcome = tokio::select! {
         biased;
         outcome = work => outcome,
         () = call.term.cancelled() => closed(method),
         () = replies.abandoned() => Err(cancelled()),
+        status = replies.evicted() => Err(status),
         () = deadline => Err(Status::deadline_exceeded("the call's deadline has passed")),
     };
     let status = outcome.err().unwrap_or_else(|| Status::new(Code::Ok, ""));
     node.counters.call_ended(method, status.code());
     replies.finish(&status);
-    drop(requests);
-    term.run_until_cancelled(replies.linger(&node.budget)).await;
+    term.run_until_cancelled(replies.linger()).await.unwrap_or(Ok(()))
 }
 
-async fn dispatch(call: &Call<'_>, method: Method, requests: &mut Requests) -> Result<(), Status> {
-    use Method::{GetNotifications, GetSequenceUpdates, GetShardAssignments, HealthWatch};
-    // These stay open, and would keep the memory of a large request.
-    if matches!(method, GetShardAssignments | GetNotifications | GetSequenceUpdates | HealthWatch) {
+async fn dispatch(call: &Call<'_>, method: Method, mut requests: Requests) -> Result<(), Status> {
+    use Method::{CreateSession, List, RangeScan, Read, Write, WriteStream};
+    // Only these keep a request's charge for as long as they keep the request.
+    if !matches!(method, Write | WriteStream | Read | List | RangeScan | CreateSession) {
         requests.limit = limits::SMALL_MESSAGE_BYTES;
     }
     match method {
         Method::GetShardAssignments => {
-            subscriptions::assignments(call, requests.only().await?).await
+            subscriptions::assignments(call, requests.message().await?).await
         }
         Method::GetNotifications => {
-            subscriptions::notifications(call, requests.only().await?).await
+            subscriptions::notifications(call, requests.message().await?).await
         }
-        Method::GetSequenceUpdates => subscriptions::sequence(call, requests.only().await?).await,
-        Method::HealthWatch => subscriptions::health(call, requests.only().await?).await,
-        Method::HealthCheck => methods::health(call, requests.only().await?).await,
-        Method::Write => methods::write(call, requests).await,
-        Method::WriteStream => methods::write_stream(call, requests).await,
-        Method::Read => methods::read(call, requests.only().await?).await,
-        Method::List => methods::range(call, requests.only().await?, Shape::Keys).await,
-        Method::RangeScan => methods::range(call, requests.only().await?, Shape::Records).await,
-        Method::CreateSession => methods::create_session(call, requests.only().await?).await,
-        Method::KeepAlive => methods::keep_alive(call, requests.only().await?).await,
-        Method::CloseSession => methods::close_session(call, requests.only().await?).await,
+        Method::GetSequenceUpdates => {
+            subscriptions::sequence(call, requests.message().await?).await
+        }
+        Method::HealthWatch => subscriptions::health(call, requests.message().await?).await,
+        Method::HealthCheck => methods::health(call, requests.message().await?).await,
+        Write => methods::write(call, requests.only().await?).await,
+        WriteStream => methods::write_stream(call, requests).await,
+        Read => reads::read(call, requests.only().await?).await,
+        List => reads::range(call, requests.only().await?, Shape::Keys).await,
+        RangeScan => reads::range(call, requests.only().await?, Shape::Records).await,
+        CreateSession => methods::create_session(call, requests.only().await?).await,
+        Method::KeepAlive => methods::keep_alive(call, requests.message().await?).await,
+        Method::CloseSession => methods::close_session(call, requests.message().await?).await,
     }
 }
 

@@ -13,18 +13,16 @@ use tokio_util::sync::CancellationToken;
 use tonic::Status;
 
 use super::call;
-use super::replies::Replies;
+use super::replies::{Replies, Stuck};
 use super::requests::Requests;
 use super::sockets::Acceptor;
 use crate::limits;
 use crate::node::Node;
 
-/// What a call can hold unread, outside the budget.
+/// What a call can have unread while it waits.
 const STREAM_WINDOW: u32 = limits::SMALL_MESSAGE_BYTES as u32;
-/// Stalled calls must leave room for the connection's others.
-const CONNECTION_WINDOW: u32 = 64 << 20;
-/// What a call can have queued of replies that are outside the budget.
-const SEND_BUFFER: usize = 64 << 10;
+/// A call with this much of its replies unsent makes no more.
+const SEND_BUFFER: usize = 16 << 10;
 
 /// A connection's byte stream.
 pub(crate) trait Io: AsyncRead + AsyncWrite + Unpin + Send + 'static {}
@@ -90,9 +88,11 @@ impl Gate {
             Some(tls) => Box::new(tls.acceptor().accept(io).await?),
             None => io,
         };
+        // Above what the budget lets waiting calls have unread, so that they hold up no other.
+        let window = (self.node.settings.request_memory / 4).clamp(64 << 20, 1 << 30);
         let handshake = h2::server::Builder::new()
             .initial_window_size(STREAM_WINDOW)
-            .initial_connection_window_size(CONNECTION_WINDOW)
+            .initial_connection_window_size(window as u32)
             .max_send_buffer_size(SEND_BUFFER)
             // Above our own limit, so that a call past that is refused and not queued unseen.
             .max_concurrent_streams(2 * limits::CALLS_PER_CONNECTION as u32)
@@ -108,19 +108,23 @@ impl Gate {
         term: &CancellationToken,
     ) -> io::Result<()> {
         let places = Arc::new(Semaphore::new(limits::CALLS_PER_CONNECTION));
-        while let Some(accepted) = connection.accept().await {
+        let stuck = CancellationToken::new();
+        while let Some(Some(accepted)) = stuck.run_until_cancelled(connection.accept()).await {
             let (request, response) = accepted.map_err(io::Error::other)?;
-            let ((head, body), replies) = (request.into_parts(), Replies::new(response));
+            let (head, body) = request.into_parts();
+            let replies = Replies::new(response, self.node.budget.outbox());
             let Ok(place) = places.clone().try_acquire_owned() else {
                 let limit = limits::CALLS_PER_CONNECTION;
                 let message = format!("the connection already has {limit} open calls");
                 replies.finish(&Status::resource_exhausted(message));
                 continue;
             };
-            let (gate, term) = (self.clone(), term.clone());
+            let (gate, term, stuck) = (self.clone(), term.clone(), stuck.clone());
             self.node.tasks.spawn(async move {
                 let requests = Requests::new(body, gate.node.budget.clone());
-                call::serve(&gate, &term, head, requests, replies).await;
+                if let Err(Stuck) = call::serve(&gate, &term, head, requests, replies).await {
+                    stuck.cancel();
+                }
                 drop(place);
             });
         }

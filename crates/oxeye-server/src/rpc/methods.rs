@@ -1,11 +1,7 @@
-//! The methods that answer requests.
-
-use std::io;
+//! The methods for writes, sessions and health.
 
 use oxeye_proto::messages::{CreateSessionRequest, Empty, HealthCheckRequest, HealthCheckResponse};
-use oxeye_proto::messages::{
-    RangeRequest, ReadRequest, ServingStatus, SessionRequest, WriteRequest,
-};
+use oxeye_proto::messages::{ServingStatus, SessionRequest, WriteRequest};
 use oxeye_proto::method::Method;
 use oxeye_proto::refusal::{Reason, Refusal};
 use tokio::sync::{Semaphore, mpsc};
@@ -14,15 +10,11 @@ use tonic::Status;
 
 use super::admission;
 use super::call::{Call, while_open};
-use super::requests::Requests;
-use crate::budget::Room;
+use super::requests::{Request, Requests};
+use crate::budget::Charge;
 use crate::limits;
-use crate::machine::{Chunk, Command, Gets, Keyspace, RangeReader, Shape, View, validate};
+use crate::machine::{Command, validate};
 use crate::node::{Chain, Receipt};
-use crate::store::Snapshot;
-
-/// After this many checkpoints, a snapshot's changes are in memory for its sake alone.
-const OWN_CHECKPOINTS: usize = 2;
 
 pub(super) fn is_known_service(request: &HealthCheckRequest) -> bool {
     matches!(&*request.service, "" | "oxia-readiness")
@@ -40,37 +32,31 @@ pub(super) fn health_report(is_good: bool) -> HealthCheckResponse {
     HealthCheckResponse { status: status.into() }
 }
 
-pub(super) async fn write(call: &Call<'_>, requests: &mut Requests) -> Result<(), Status> {
-    let request: WriteRequest = requests.only().await?;
-    let shard = call.shard(request.shard)?;
-    validate(&request)?;
-    let charge = std::mem::take(&mut requests.charge);
-    let receipt = call.node.submit(&shard, Command::Write(request), charge, None).await;
-    answer(call, receipt).await
+pub(super) async fn write(call: &Call<'_>, request: Request<WriteRequest>) -> Result<(), Status> {
+    let Request { message, charge, .. } = request;
+    let shard = call.shard(message.shard)?;
+    validate(&message)?;
+    answer(call, call.node.submit(&shard, Command::Write(message), charge, None).await).await
 }
 
 async fn answer(call: &Call<'_>, receipt: Receipt) -> Result<(), Status> {
     let (frame, charge) = receipt.reply(call.node).await?;
-    let is_charged = !charge.is_empty();
-    tokio::select! {
-        biased;
-        sent = call.replies.send_charged(frame, charge, &call.node.budget) => sent,
-        // The replies that wait behind a small one may hold memory.
-        status = call.node.budget.eviction(0), if !is_charged => Err(status),
-    }
+    call.replies.push(frame, charge)
 }
 
 /// Reads ahead while earlier writes wait for their sync, so that they can share the next.
-pub(super) async fn write_stream(call: &Call<'_>, requests: &mut Requests) -> Result<(), Status> {
+pub(super) async fn write_stream(call: &Call<'_>, requests: Requests) -> Result<(), Status> {
     let shard = call.node.shard(admission::stream_shard(&call.head.headers)?)?;
     let unanswered_bytes = Semaphore::new(limits::UNANSWERED_BYTES);
     let (unanswered, mut receipts) = mpsc::channel(limits::UNANSWERED_WRITES);
     let reading = async {
-        let (unanswered, chain) = (unanswered, Chain::default());
+        let (mut requests, unanswered, chain) = (requests, unanswered, Chain::default());
         let mut has_warned = false;
-        while let Ok(slot) = unanswered.reserve().await
-            && let Some(request) = requests.next().await?
-        {
+        while let Ok(slot) = requests.during(unanswered.reserve()).await? {
+            requests.during(call.replies.room()).await??;
+            let Some(Request { message: request, charge, weight }) = requests.next().await? else {
+                break;
+            };
             // The newer protocol can refuse the one operation, but has no room for the cause.
             if !call.node.settings.features.newer_fields {
                 validate(&request)?;
@@ -78,10 +64,13 @@ pub(super) async fn write_stream(call: &Call<'_>, requests: &mut Requests) -> Re
                 tracing::warn!(shard = shard.id(), "refused an operation: {}", status.message());
                 has_warned = true;
             }
-            let (command, charge) = (Command::Write(request), std::mem::take(&mut requests.charge));
-            let receipt = call.node.submit(&shard, command, charge, Some(chain.clone())).await;
-            let weight = requests.weight.min(limits::UNANSWERED_BYTES) as u32;
-            slot.send((receipt, unanswered_bytes.acquire_many(weight).await));
+            let submit = async {
+                let weight = weight.min(limits::UNANSWERED_BYTES) as u32;
+                let (weight, chain) = (unanswered_bytes.acquire_many(weight).await, chain.clone());
+                let command = Command::Write(request);
+                (call.node.submit(&shard, command, charge, Some(chain)).await, weight)
+            };
+            slot.send(requests.during(submit).await?);
         }
         Ok(())
     };
@@ -96,86 +85,9 @@ pub(super) async fn write_stream(call: &Call<'_>, requests: &mut Requests) -> Re
     while_open(&shard, Method::WriteStream, both).await
 }
 
-pub(super) async fn read(call: &Call<'_>, request: ReadRequest) -> Result<(), Status> {
-    let keys = call.shard(request.shard)?.keys;
-    send_chunks(call, keys, Gets::new(request.gets)?, Gets::fill).await
-}
-
-pub(super) async fn range(
-    call: &Call<'_>,
-    mut request: RangeRequest,
-    shape: Shape,
-) -> Result<(), Status> {
-    request.end_inclusive &= call.node.settings.features.newer_fields;
-    let keys = call.shard(request.shard)?.keys;
-    send_chunks(call, keys, RangeReader::new(keys, request, shape), RangeReader::fill).await
-}
-
-/// Sends what `reader` finds in one snapshot, at the pace at which the caller takes it.
-async fn send_chunks<R: Send + 'static>(
-    call: &Call<'_>,
-    keys: Keyspace,
-    mut reader: R,
-    fill: fn(&mut R, View<'_>, &mut Chunk) -> io::Result<()>,
-) -> Result<(), Status> {
-    let (mut store, budget) = (call.node.snapshot(), &call.node.budget);
-    let (mut chunk, mut has_sent) = (Chunk::new(Room::new(budget.clone())), false);
-    loop {
-        let step =
-            move |view: View<'_>| fill(&mut reader, view, &mut chunk).map(|()| (chunk, reader));
-        (chunk, reader) = call.node.read(store.clone(), keys, step).await?;
-        if chunk.room.is_short() {
-            if has_sent {
-                holding(call, &store, chunk.room.wait()).await?;
-            } else {
-                drop(store);
-                chunk.room.wait().await?;
-                store = call.node.snapshot();
-            }
-            continue;
-        }
-        call.node.counters.items_read.add(chunk.items);
-        let is_last = chunk.is_last;
-        let (Some(frame), room) = chunk.into_frame() else { return Ok(()) };
-        let sent = call.replies.send_charged(frame, room.into_charge(), budget);
-        if is_last {
-            drop(store);
-            return sent.await;
-        }
-        holding(call, &store, sent).await?;
-        (chunk, has_sent) = (Chunk::new(Room::new(budget.clone())), true);
-    }
-}
-
-/// Waits for `step`, unless `store` comes to keep too much in memory or on the disk meanwhile.
-async fn holding(
-    call: &Call<'_>,
-    store: &Snapshot,
-    step: impl Future<Output = Result<(), Status>>,
-) -> Result<(), Status> {
-    let checkpoints = async |count| {
-        for _ in 0..count {
-            call.node.checkpointed.notified().await;
-        }
-    };
-    let outdated = async {
-        checkpoints(OWN_CHECKPOINTS).await;
-        if let Some(_room) = call.node.budget.hold(store.generation(), store.changed_bytes()) {
-            checkpoints(limits::STALLED_CHECKPOINTS - OWN_CHECKPOINTS).await;
-        }
-    };
-    tokio::select! {
-        biased;
-        outcome = step => outcome,
-        () = outdated => {
-            Err(Status::aborted("too much was written while the results were not being read"))
-        }
-    }
-}
-
 pub(super) async fn create_session(
     call: &Call<'_>,
-    request: CreateSessionRequest,
+    Request { message: request, charge, .. }: Request<CreateSessionRequest>,
 ) -> Result<(), Status> {
     let shard = call.node.shard(request.shard)?;
     if !limits::SESSION_TIMEOUT_MS.contains(&request.session_timeout_ms) {
@@ -183,9 +95,8 @@ pub(super) async fn create_session(
         let message = format!("a session's timeout must be {least} to {most} ms");
         return Err(Refusal::from(Reason::InvalidSessionTimeout).into_status(message));
     }
-    call.replies
-        .send_frames(call.node.execute(&shard, Command::CreateSession(request)).await?)
-        .await
+    let command = Command::CreateSession(request);
+    answer(call, call.node.submit(&shard, command, charge, None).await).await
 }
 
 pub(super) async fn keep_alive(call: &Call<'_>, request: SessionRequest) -> Result<(), Status> {
@@ -198,5 +109,6 @@ pub(super) async fn keep_alive(call: &Call<'_>, request: SessionRequest) -> Resu
 
 pub(super) async fn close_session(call: &Call<'_>, request: SessionRequest) -> Result<(), Status> {
     let (shard, ids) = (call.node.shard(request.shard)?, vec![request.session_id]);
-    call.replies.send_frames(call.node.execute(&shard, Command::EndSessions(ids)).await?).await
+    call.replies
+        .push(call.node.execute(&shard, Command::EndSessions(ids)).await?, Charge::default())
 }

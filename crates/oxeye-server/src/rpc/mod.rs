@@ -7,6 +7,7 @@ mod admission;
 mod call;
 mod connection;
 mod methods;
+mod reads;
 mod replies;
 mod requests;
 mod sockets;

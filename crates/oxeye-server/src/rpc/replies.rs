@@ -1,7 +1,6 @@
 //! What a caller gets back.
 
 use std::future::poll_fn;
-use std::pin::Pin;
 use std::sync::Mutex;
 use std::task::{Context, Poll, ready};
 
@@ -11,40 +10,45 @@ use h2::server::SendResponse;
 use http::{HeaderMap, HeaderValue, Response, header};
 use oxeye_proto::frame;
 use prost::Message;
-use tokio::sync::oneshot;
+use tokio::time::timeout;
 use tonic::Status;
 
-use crate::budget::{Budget, Charge};
-use crate::lock;
+use crate::budget::{Charge, Outbox};
+use crate::{limits, lock};
 
 pub(super) fn cancelled() -> Status {
     Status::cancelled("the call was cancelled")
 }
 
 /// The messages and the status that a caller gets. It is shared within one task only.
-pub(super) struct Replies(Mutex<Outgoing>);
+pub(super) struct Replies {
+    outgoing: Mutex<Outgoing>,
+    pub(super) outbox: Outbox,
+}
 
 struct Outgoing {
     response: SendResponse<Bytes>,
     /// Present once the headers are sent.
     body: Option<SendStream<Bytes>>,
-    /// The length of queued frames that hold memory of the budget, and word of their leaving.
-    unsent: Option<(usize, oneshot::Receiver<()>)>,
 }
 
+/// The peer has stopped reading its socket, so only closing that frees the replies.
+pub(super) struct Stuck;
+
 impl Replies {
-    pub(super) fn new(response: SendResponse<Bytes>) -> Self {
-        Self(Mutex::new(Outgoing { response, body: None, unsent: None }))
+    pub(super) fn new(response: SendResponse<Bytes>, outbox: Outbox) -> Self {
+        Self { outgoing: Mutex::new(Outgoing { response, body: None }), outbox }
     }
 
+    /// Sends a message, once the caller has taken most of the earlier ones.
     pub(super) async fn send(&self, message: &impl Message) -> Result<(), Status> {
-        self.send_frames(frame::encode(message)).await
+        self.room().await?;
+        self.push(frame::encode(message), Charge::default())
     }
 
-    /// Sends whole gRPC frames, once the caller has taken most of the earlier ones.
-    pub(super) async fn send_frames(&self, frames: Bytes) -> Result<(), Status> {
-        poll_fn(|cx| self.poll_room(cx)).await?;
-        let outgoing = &mut *lock(&self.0);
+    /// Queues whole gRPC frames, which keep `charge` until they have left.
+    pub(super) fn push(&self, frames: Bytes, charge: Charge) -> Result<(), Status> {
+        let (frames, outgoing) = (self.outbox.add(frames, charge), &mut *lock(&self.outgoing));
         let body = match &mut outgoing.body {
             Some(body) => body,
             absent => {
@@ -55,63 +59,33 @@ impl Replies {
         body.send_data(frames, false).map_err(|_| cancelled())
     }
 
-    /// Sends frames that hold memory of the budget, and waits until they have left.
-    pub(super) async fn send_charged(
-        &self,
-        frames: Bytes,
-        charge: Charge,
-        budget: &Budget,
-    ) -> Result<(), Status> {
-        if charge.is_empty() {
-            return self.send_frames(frames).await;
-        }
-        let (length, (frames, released)) = (frames.len(), charge.attach(frames));
-        let sent = async {
-            self.send_frames(frames).await?;
-            lock(&self.0).unsent = Some((length, released));
-            self.left().await;
-            Ok(())
-        };
-        tokio::select! {
-            biased;
-            sent = sent => sent,
-            status = self.eviction(length, budget) => Err(status),
-        }
+    /// Waits until the caller has taken most of what is queued.
+    pub(super) async fn room(&self) -> Result<(), Status> {
+        poll_fn(|cx| self.poll_room(cx)).await
     }
 
-    /// Waits until the frames that the call's end has overtaken have left, or must give way.
-    pub(super) async fn linger(&self, budget: &Budget) {
-        let Some(length) = lock(&self.0).unsent.as_ref().map(|(length, _)| *length) else { return };
-        tokio::select! {
-            biased;
-            () = self.left() => {}
-            _ = self.eviction(length, budget) => {}
-        }
-    }
-
-    async fn left(&self) {
-        poll_fn(|cx| {
-            let unsent = &mut lock(&self.0).unsent;
-            if let Some((_, released)) = unsent {
-                let _ = ready!(Pin::new(released).poll(cx));
-            }
-            *unsent = None;
-            Poll::Ready(())
-        })
-        .await
-    }
-
-    async fn eviction(&self, length: usize, budget: &Budget) -> Status {
-        let status = budget.eviction(length).await;
+    /// Completes when the queued replies had to give way, and the call was reset for that.
+    pub(super) async fn evicted(&self) -> Status {
+        self.outbox.evicted().await;
         // A status would wait behind the frames. gRPC reads this as RESOURCE_EXHAUSTED.
-        let Outgoing { body, unsent, .. } = &mut *lock(&self.0);
+        let body = &mut lock(&self.outgoing).body;
         body.iter_mut().for_each(|body| body.send_reset(h2::Reason::ENHANCE_YOUR_CALM));
-        *unsent = None;
-        status
+        Status::resource_exhausted("the replies were not read, and other calls need their memory")
+    }
+
+    /// Waits until the replies of a call that has ended have left, or have given way.
+    pub(super) async fn linger(&self) -> Result<(), Stuck> {
+        tokio::select! {
+            biased;
+            () = self.outbox.emptied() => return Ok(()),
+            _ = self.evicted() => {}
+        }
+        // A reset does not drop the reply that is being written to the socket.
+        timeout(limits::STUCK_SOCKET, self.outbox.emptied()).await.map_err(|_| Stuck)
     }
 
     fn poll_room(&self, cx: &mut Context<'_>) -> Poll<Result<(), Status>> {
-        if let Some(body) = &mut lock(&self.0).body {
+        if let Some(body) = &mut lock(&self.outgoing).body {
             body.reserve_capacity(1);
             while body.capacity() == 0 {
                 ready!(body.poll_capacity(cx)).and_then(Result::ok).ok_or_else(cancelled)?;
@@ -122,7 +96,7 @@ impl Replies {
 
     /// Completes when the caller cancels or its connection ends.
     pub(super) async fn abandoned(&self) {
-        let reset = poll_fn(|cx| match &mut *lock(&self.0) {
+        let reset = poll_fn(|cx| match &mut *lock(&self.outgoing) {
             Outgoing { body: Some(body), .. } => body.poll_reset(cx),
             Outgoing { response, .. } => response.poll_reset(cx),
         });
@@ -133,7 +107,7 @@ impl Replies {
     pub(super) fn finish(&self, status: &Status) {
         let mut trailers = HeaderMap::new();
         let _ = status.add_header(&mut trailers);
-        let _ = match &mut *lock(&self.0) {
+        let _ = match &mut *lock(&self.outgoing) {
             Outgoing { body: Some(body), .. } => body.send_trailers(trailers),
             Outgoing { response: sender, .. } => {
                 sender.send_response(response(trailers), true).map(drop)

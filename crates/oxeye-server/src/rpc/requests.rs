@@ -1,5 +1,7 @@
 //! The messages that a caller sends.
 
+use std::collections::VecDeque;
+use std::future::pending;
 use std::sync::Arc;
 
 use bytes::{Buf, Bytes, BytesMut};
@@ -14,33 +16,43 @@ use super::replies::cancelled;
 use crate::budget::{Budget, Charge};
 use crate::limits;
 
-/// A shorter message is decoded without a look at what that takes.
-const UNCOUNTED_BYTES: usize = 4 << 10;
-
 pub(super) struct Requests {
     body: RecvStream,
     unread: Bytes,
+    /// What has come after that while the call waited, and its length. It keeps the window shut.
+    early: VecDeque<(Bytes, Charge)>,
+    early_bytes: usize,
     budget: Arc<Budget>,
     /// The longest message that this call takes.
     pub(super) limit: usize,
-    /// For the last message, until it is taken from here or the call ends.
+}
+
+pub(super) struct Request<M> {
+    pub(super) message: M,
     pub(super) charge: Charge,
-    /// About how much memory that message takes.
+    /// About how much memory the message takes.
     pub(super) weight: usize,
 }
 
 impl Requests {
     pub(super) fn new(body: RecvStream, budget: Arc<Budget>) -> Self {
-        let (unread, charge, weight) = Default::default();
-        Self { body, unread, budget, limit: limits::MESSAGE_BYTES, charge, weight }
+        let (unread, early, early_bytes) = Default::default();
+        Self { body, unread, early, early_bytes, budget, limit: limits::MESSAGE_BYTES }
     }
 
-    /// The message of a call that has only one.
-    pub(super) async fn only<M: Message + Default>(&mut self) -> Result<M, Status> {
+    /// The message of a call that has only one. Whatever follows it is dropped.
+    pub(super) async fn only<M: Message + Default>(mut self) -> Result<Request<M>, Status> {
         self.next().await?.ok_or_else(|| Status::internal("the call has no request message"))
     }
 
-    pub(super) async fn next<M: Message + Default>(&mut self) -> Result<Option<M>, Status> {
+    /// The same for a call that does not keep the message's memory for long.
+    pub(super) async fn message<M: Message + Default>(self) -> Result<M, Status> {
+        Ok(self.only().await?.message)
+    }
+
+    pub(super) async fn next<M: Message + Default>(
+        &mut self,
+    ) -> Result<Option<Request<M>>, Status> {
         if !self.fill().await? {
             return Ok(None);
         }
@@ -54,31 +66,49 @@ impl Requests {
             return Err(Status::resource_exhausted(message));
         }
         let budget = self.budget.clone();
-        let mut charge = budget.receive(length).await?;
-        let message = match charge.is_empty() {
-            true => self.take(length).await?,
-            false => tokio::select! {
-                biased;
-                message = self.take(length) => message?,
-                status = budget.eviction(length) => return Err(status),
-            },
+        let charge = self.during(budget.receive(length)).await??;
+        let message = tokio::select! {
+            biased;
+            message = self.take(length) => message?,
+            status = budget.eviction(length), if !charge.is_empty() => return Err(status),
         };
-        let has_operations = length > UNCOUNTED_BYTES && limit == limits::MESSAGE_BYTES;
-        let decoded = if has_operations { decoded_bytes(&message)? } else { 0 };
-        budget.decode(&mut charge, decoded).await?;
-        (self.charge, self.weight) = (charge, length + decoded);
-        M::decode(message).map(Some).map_err(|error| Status::internal(error.to_string()))
+        let decoded = if limit == limits::MESSAGE_BYTES { decoded_bytes(&message)? } else { 0 };
+        let charge = self.during(budget.decode(charge, decoded)).await??;
+        let message = M::decode(message).map_err(|error| Status::internal(error.to_string()))?;
+        Ok(Some(Request { message, charge, weight: length + decoded }))
+    }
+
+    /// Waits for `step`, unless there is no memory for what arrives meanwhile.
+    pub(super) async fn during<T>(&mut self, step: impl Future<Output = T>) -> Result<T, Status> {
+        tokio::select! {
+            biased;
+            done = step => Ok(done),
+            refusal = self.set_aside() => refusal.map(|never| match never {}),
+        }
+    }
+
+    async fn set_aside(&mut self) -> Result<std::convert::Infallible, Status> {
+        while let Some(data) = self.body.data().await {
+            let data = data.map_err(|_| cancelled())?;
+            self.early_bytes += data.len();
+            let charge = self.budget.set_aside(data.len(), self.early_bytes)?;
+            self.early.push_back((data, charge));
+        }
+        pending().await
     }
 
     /// Waits for unread bytes. Returns false at the end of the stream.
     async fn fill(&mut self) -> Result<bool, Status> {
         while self.unread.is_empty() {
-            let Some(data) = self.body.data().await else { return Ok(false) };
-            self.unread = data.map_err(|_| cancelled())?;
-            self.body
-                .flow_control()
-                .release_capacity(self.unread.len())
-                .map_err(|_| cancelled())?;
+            if let Some((data, _)) = self.early.pop_front() {
+                self.early_bytes -= data.len();
+                self.unread = data;
+            } else {
+                let Some(data) = self.body.data().await else { return Ok(false) };
+                self.unread = data.map_err(|_| cancelled())?;
+            }
+            let released = self.body.flow_control().release_capacity(self.unread.len());
+            released.map_err(|_| cancelled())?;
         }
         Ok(true)
     }
@@ -96,6 +126,14 @@ impl Requests {
             taken.extend_from_slice(&self.unread.split_to(part));
         }
         Ok(taken.freeze())
+    }
+}
+
+impl Drop for Requests {
+    fn drop(&mut self) {
+        // The connection's window would stay that much smaller until the call's last reply has left.
+        let window = self.body.flow_control();
+        let _ = window.release_capacity(window.used_capacity());
     }
 }
 

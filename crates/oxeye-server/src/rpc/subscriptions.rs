@@ -106,10 +106,9 @@ pub(super) async fn notifications(
             offset = batches.through;
             match batches.frames.is_empty() {
                 true => drop(charge),
-                false => {
-                    call.replies.send_charged(batches.frames.into(), charge, &node.budget).await?
-                }
+                false => call.replies.push(batches.frames.into(), charge)?,
             }
+            call.replies.room().await?;
             if !batches.has_more {
                 committed.await;
             }

@@ -273,3 +273,40 @@ async fn damage_that_no_caller_has_touched_is_found_and_stops_writes() {
     let damage = verify(directory.path()).unwrap().damage;
     assert_eq!(damage.last().unwrap(), r#"the value of "large" on shard 0 is lost"#);
 }
+
+/// Two runs, of which the second adds a namespace and the records `with`. Its log is then lost.
+async fn salvaged(with: Vec<PutRequest>) -> (oxeye_server::Report, tempfile::TempDir) {
+    let (directory, saved) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+    let builder = || Server::builder().cache_size(1 << 20).data_dir(directory.path());
+    for (namespaces, shard) in [(&["default"][..], 0), (&["default", "later"], 1)] {
+        let (server, wire) = start(builder().namespaces(namespaces.iter().copied())).await;
+        let large = put("large", vec![0; 1 << 20]);
+        let request = puts(with.iter().cloned().chain([large]));
+        wire.write(&WriteRequest { shard: Some(shard), ..request }).await.unwrap();
+        until(async || metric(&server, "oxeye_server_checkpoints_total") == 1).await;
+        server.shutdown().await;
+    }
+    // The newer table's first block holds the later list of namespaces.
+    let mut files = read_files(directory.path());
+    files.get_mut("table-3-4").unwrap()[20] ^= 1;
+    files.retain(|name, _| !name.starts_with("log"));
+    (salvage(write_files(&files).path(), saved.path()).unwrap(), saved)
+}
+
+#[tokio::test]
+async fn a_salvage_keeps_the_shards_that_an_older_list_of_namespaces_lacks() {
+    let many = (0..500).map(|number| put(format!("{number:03}"), [0; 100]));
+    let (report, saved) = salvaged(many.collect()).await;
+    assert_eq!(report.namespaces, ["default:1", "shard-1:1"]);
+    let builder = Server::builder().namespaces(["shard-1"]).data_dir(saved.path());
+    let (_server, wire) = start(builder).await;
+    assert_eq!(wire.get(1, "499").await.value(), [0; 100]);
+}
+
+#[tokio::test]
+async fn after_a_salvage_version_ids_go_on_above_any_that_a_writer_chose() {
+    let chosen = PutRequest { override_version_id: Some(1 << 40), ..put("chosen", "") };
+    let (_, saved) = salvaged(vec![chosen]).await;
+    let (_server, wire) = start(Server::builder().data_dir(saved.path())).await;
+    assert!(wire.put(put("new", "")).await.version_id > 1 << 40);
+}

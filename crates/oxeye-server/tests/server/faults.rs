@@ -4,13 +4,15 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, mpsc};
+use std::time::Duration;
 use std::{fs, io};
 
 use fastrand::Rng;
-use oxeye_proto::messages::{Status, WriteResponse};
+use oxeye_proto::messages::{ServingStatus, Status, WriteResponse};
 use oxeye_proto::method::Method;
 use oxeye_server::control::FileOperation;
 use oxeye_server::{Builder, Server};
+use tokio::time::timeout;
 use tonic::Code;
 
 use crate::files::{read_files, tables};
@@ -242,4 +244,51 @@ async fn a_session_whose_creator_left_during_the_sync_still_gets_a_deadline() {
     until(async || server.control().open_calls(Method::CreateSession) == 0).await;
     drop((sync, syncs));
     until(async || server.control().sessions() == [(0, 0)]).await;
+}
+
+#[tokio::test]
+async fn a_disk_that_hangs_ends_the_health_until_it_answers() {
+    let directory = tempfile::tempdir().unwrap();
+    let (server, wire, mut syncs) = gated_server(directory.path()).await;
+    let mut write = wire.start(Method::Write, &puts([put("a", "")])).await.unwrap();
+    let sync = syncs.recv().await.unwrap();
+    tokio::time::pause();
+    let failure = timeout(Duration::from_secs(40), server.failure()).await.unwrap();
+    assert!(failure.to_string().ends_with("none has been stored for 30s"), "{failure}");
+    tokio::time::resume();
+    assert_eq!(health(&wire).await, ServingStatus::NotServing);
+    drop((sync, syncs));
+    assert!(write.error().await.is_none());
+    until(async || health(&wire).await == ServingStatus::Serving).await;
+}
+
+#[tokio::test]
+async fn a_merge_that_failed_is_tried_again_on_an_idle_server() {
+    let directory = tempfile::tempdir().unwrap();
+    let builder = Server::builder().cache_size(1 << 20).notifications_enabled(false);
+    // Only a merge writes a table that starts at 1 and ends past the first checkpoint's.
+    let is_merge: fn(&str, FileOperation<'_>) -> bool = |name, _| name.starts_with("table-1-3");
+    let (builder, is_failing) = failing(builder.data_dir(directory.path()), is_merge);
+    let (server, wire) = start(builder).await;
+    is_failing.store(true, SeqCst);
+    wire.put(put("a", vec![0; 4 << 20])).await;
+    until(async || tables(directory.path()) == ["table-1-2"]).await;
+    wire.put(put("a", "")).await;
+    until(async || metric(&server, "oxeye_server_storage_errors_total") > 0).await;
+    is_failing.store(false, SeqCst);
+    until(async || tables(directory.path()) == ["table-1-3"]).await;
+}
+
+/// The last server may have written it and died, and nothing else would sync it again.
+#[tokio::test]
+async fn a_start_syncs_the_format_file_before_it_writes_to_the_log() {
+    let directory = tempfile::tempdir().unwrap();
+    start(Server::builder().data_dir(directory.path())).await.0.shutdown().await;
+    let (synced, order) = mpsc::channel();
+    let builder = Server::builder().data_dir(directory.path()).intercept_files(move |name, it| {
+        matches!(it, FileOperation::Sync).then(|| synced.send(name.to_owned()));
+        Ok(())
+    });
+    let _running = start(builder).await;
+    assert_eq!(order.try_iter().find(|name| name != "progress").unwrap(), "oxeye-format");
 }

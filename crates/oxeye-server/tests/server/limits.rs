@@ -142,7 +142,7 @@ async fn a_write_stream_whose_replies_are_not_read_stops_being_read() {
     let echoed = PutRequest { client_identity: Some(bytes([b'c'; 10_000])), ..put("a", "") };
     (0..1500).for_each(|_| writes.send(&puts([echoed.clone()])));
     tokio::time::sleep(std::time::Duration::from_secs(1)).await;
-    assert!((800..1100).contains(&metric(&server, "oxeye_server_writes_total")));
+    assert!((100..200).contains(&metric(&server, "oxeye_server_writes_total")));
     writes.requests.send_data(Bytes::new(), true).unwrap();
     assert_eq!(writes.rest::<WriteResponse>().await.unwrap().len(), 1500);
 }

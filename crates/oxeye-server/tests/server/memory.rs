@@ -2,19 +2,19 @@
 
 use std::time::Duration;
 
-use bytes::Bytes;
 use futures_util::future::join_all;
 use oxeye_proto::frame;
 use oxeye_proto::messages::*;
-use oxeye_proto::method::Method;
+use oxeye_proto::method::{Method, UNPROCESSED_TRAILER};
 use oxeye_server::Server;
+use tokio::io::{AsyncReadExt, copy, duplex, split};
 use tokio::time::sleep;
 use tonic::Code;
 
 use crate::support::*;
 use crate::wire::{Call, Wire};
 
-/// A quarter of it each is for large requests, large replies, and the snapshots of unread scans.
+/// Of this, 3 MiB each are for large requests and large replies, and 2.25 for unread scans.
 const BUDGET: usize = 16 << 20;
 const LARGE: usize = 3 << 20;
 const ITEMS_READ: &str = "oxeye_server_read_items_total";
@@ -25,6 +25,13 @@ async fn with_large_value() -> (Server, Wire) {
         .await
         .unwrap();
     (server, wire)
+}
+
+/// A connection on which each call takes only `window` bytes until it is read.
+async fn connect_with_window(server: &Server, window: u32) -> Wire {
+    let (ours, theirs) = duplex(1 << 16);
+    server.serve_connection(theirs);
+    Wire::with_window(ours, window).await.unwrap()
 }
 
 async fn start_get(wire: &Wire) -> Call {
@@ -57,10 +64,12 @@ async fn unread_replies_are_made_only_as_they_fit_and_all_come_once_they_are_rea
 
 #[tokio::test(start_paused = true)]
 async fn a_reply_that_is_not_read_gives_way_only_when_another_needs_its_memory() {
-    let (server, wire) = with_large_value().await;
+    let (_server, wire) = with_large_value().await;
     let mut stalled = start_get(&wire).await;
     sleep(Duration::from_secs(3600)).await;
-    assert_eq!(server.control().open_calls(Method::Read), 1);
+    assert!(stalled.rest::<ReadResponse>().await.is_ok());
+    let mut stalled = start_get(&wire).await;
+    sleep(Duration::from_secs(3600)).await;
     assert_eq!(wire.get(0, "large").await.value().len(), LARGE);
     assert!(stalled.rest::<ReadResponse>().await.is_err());
 }
@@ -82,19 +91,82 @@ async fn large_requests_wait_their_turn_and_one_that_stalls_gives_way() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn waiting_for_memory_is_bounded_in_number_and_time() {
+async fn waiting_for_memory_is_bounded_in_bytes_and_time() {
     let (_server, wire) = with_large_value().await;
     let mut calls = Vec::new();
-    for _ in 0..200 {
+    for _ in 0..20 {
         let mut call = wire.open(Method::Write, &[]).await.unwrap();
-        call.requests.send_data(Bytes::from_static(&[0, 0, 0x30, 0, 0]), false).unwrap();
+        let start = [&[0, 0, 0x30, 0, 0][..], &[0; 200_000]].concat();
+        call.requests.send_data(start.into(), false).unwrap();
+        sleep(Duration::from_millis(1)).await;
         calls.push(call);
     }
     let start = tokio::time::Instant::now();
-    for (index, seconds) in [(199, 0), (100, 30)] {
-        assert_eq!(calls[index].error().await.unwrap().code(), Code::ResourceExhausted);
+    for (index, seconds) in [(19, 0), (10, 29)] {
+        let status = calls[index].error().await.unwrap();
+        assert_eq!(status.code(), Code::ResourceExhausted);
+        assert!(status.metadata().contains_key(UNPROCESSED_TRAILER));
         assert_eq!(start.elapsed().as_secs(), seconds);
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn unread_small_replies_give_way_oldest_first_and_new_ones_go_on() {
+    let (server, _) = with_large_value().await;
+    let (narrow, wire) = (connect_with_window(&server, 100).await, connect(&server).await);
+    wire.put(put("tiny", [0; 10_000])).await;
+    let gets = vec![get("tiny", KeyComparisonType::Equal)];
+    let (request, mut calls) = (ReadRequest { shard: Some(0), gets }, Vec::new());
+    for _ in 0..200 {
+        calls.push(narrow.start(Method::Read, &request).await.unwrap());
+        sleep(Duration::from_millis(1)).await;
+    }
+    assert_small_calls_go_on(&wire).await;
+    assert!(calls[0].error().await.is_some());
+    assert!(calls[199].error().await.is_none());
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_unread_read_gives_up_the_memory_of_its_request() {
+    let (server, wire) = with_large_value().await;
+    let gets = vec![get([0; 60_000], KeyComparisonType::Ceiling); 50];
+    let mut gets = [gets, vec![get("tiny", KeyComparisonType::Equal); 1000]].concat();
+    gets.iter_mut().take(50).for_each(|get| get.include_value = false);
+    wire.put(put("tiny", [0; 10_000])).await;
+    // With this, the read's replies are too small for a charge.
+    let _hog = start_get(&wire).await;
+    let narrow = connect_with_window(&server, 100).await;
+    let _stalled = narrow.start(Method::Read, &ReadRequest { shard: Some(0), gets }).await;
+    sleep(Duration::from_secs(1)).await;
+    assert_eq!(wire.put(put("written", vec![0; LARGE])).await.modifications_count, 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_peer_that_does_not_read_its_socket_loses_its_connection_when_memory_is_needed() {
+    let (server, wire) = with_large_value().await;
+    let ((ours, near), (far, theirs)) = (duplex(1 << 16), duplex(1 << 16));
+    server.serve_connection(theirs);
+    let ((mut from_us, mut to_us), (mut from_server, mut to_server)) = (split(near), split(far));
+    tokio::spawn(async move { copy(&mut from_us, &mut to_server).await });
+    let stalled = Wire::over(ours).await.unwrap();
+    let _call = start_get(&stalled).await;
+    copy(&mut (&mut from_server).take(100_000), &mut to_us).await.unwrap();
+    assert_eq!(wire.get(0, "large").await.value().len(), LARGE);
+    assert_eq!(metric(&server, "oxeye_server_open_connections"), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn requests_of_many_tiny_operations_count_as_what_they_decode_to() {
+    let (server, wire) = with_large_value().await;
+    wire.put(put("", [0; 10_000])).await;
+    let _hog = start_get(&wire).await;
+    let narrow = connect_with_window(&server, 100).await;
+    let request =
+        ReadRequest { shard: Some(0), gets: vec![get("", KeyComparisonType::Equal); 200] };
+    let _calls = join_all((0..100).map(|_| narrow.start(Method::Read, &request))).await;
+    sleep(Duration::from_secs(1)).await;
+    let served = metric(&server, ITEMS_READ);
+    assert!((5..50).contains(&served), "{served}");
 }
 
 #[tokio::test(start_paused = true)]
@@ -170,6 +242,72 @@ async fn unread_scans_keep_only_so_many_old_changes_in_memory() {
         let values = chunks.iter().flat_map(|chunk| &chunk.records).map(|it| it.value()[0]);
         assert_eq!(values.collect::<Vec<_>>(), [1; 30]);
     }
+}
+
+#[tokio::test]
+async fn a_scan_that_is_read_slowly_needs_room_for_its_old_changes_too() {
+    let directory = tempfile::tempdir().unwrap();
+    let builder = Server::builder().request_memory(BUDGET).cache_size(16 << 20);
+    let (server, wire) = start(builder.data_dir(directory.path())).await;
+    let checkpoints = || metric(&server, "oxeye_server_checkpoints_total");
+    let (narrow, mut scans) = (connect_with_window(&server, 100_000).await, Vec::new());
+    for first in [40, 80] {
+        wire.write(&puts((first..first + 40).map(|key| put([key], vec![0; 400_000]))))
+            .await
+            .unwrap();
+    }
+    until(async || checkpoints() == 2).await;
+    let outcome = 'rounds: loop {
+        assert!(checkpoints() < 12, "every scan keeps its changes");
+        if scans.len() < 2 {
+            wire.write(&puts((0..40).map(|key| put([key], vec![0; 100_000])))).await.unwrap();
+            scans.push(narrow.start(Method::RangeScan, &range("", "~")).await.unwrap());
+        }
+        for scan in &mut scans {
+            if let Err(status) = scan.next::<RangeScanResponse>().await {
+                break 'rounds status;
+            }
+        }
+        let before = checkpoints();
+        wire.put(put("~", vec![0; 6 << 20])).await;
+        until(async || checkpoints() > before).await;
+    };
+    assert_eq!(outcome.code(), Code::Aborted);
+}
+
+#[tokio::test]
+async fn a_range_delete_takes_many_index_entries_as_a_whole_and_refuses_too_many_scattered_ones() {
+    let (_server, wire) = start(Server::builder()).await;
+    let session = wire.create_session(0, 300_000).await.unwrap();
+    let with_entries = |key: &str, secondary: &dyn Fn(usize) -> String| {
+        let put = if key == "a1" { ephemeral(key, session) } else { put(key, "") };
+        (0..1000).fold(put, |put, number| indexed(put, "i", secondary(number)))
+    };
+    let remove = async |start, end| {
+        let request = WriteRequest { delete_ranges: vec![delete_range(start, end)], ..puts([]) };
+        wire.write(&request).await.unwrap().delete_ranges[0].status()
+    };
+    // Each entry of `b0` and `b1` lies between two of the other's, and takes over 100 kB.
+    for key in ["b0", "b1"] {
+        let long = |number| format!("b{number:03}{}", "-".repeat(65_000));
+        wire.put(with_entries(key, &long)).await;
+    }
+    wire.put(indexed(put("b00", ""), "i", "b5")).await;
+    for number in 0..70 {
+        let key = format!("a{number}");
+        wire.put(with_entries(&key, &|it| format!("{}{it}", ["a", "b5"][it / 999]))).await;
+    }
+    assert_eq!(remove("a", "b").await, Status::Ok);
+    assert_eq!(wire.list(index_range("i", "", "c")).await.len(), 2001);
+    let link = format!("__oxia/session/{session:016x}/a1");
+    assert_eq!(wire.get(0, link).await.status(), Status::KeyNotFound);
+
+    let long = |number| format!("b{number:03}{}", "+".repeat(65_000));
+    wire.put(with_entries("b01", &long)).await;
+    assert_eq!(remove("b0", "b1").await, Status::InvalidArgument);
+    assert_eq!(wire.list(range("", "")).await, ["b0", "b00", "b01", "b1"]);
+    assert_eq!(remove("b", "c").await, Status::Ok);
+    assert_eq!(wire.list(index_range("i", "", "c")).await, [""; 0]);
 }
 
 #[tokio::test(start_paused = true)]

@@ -32,6 +32,17 @@ async fn batches_are_trimmed_at_their_retention_time_the_newest_included() {
     assert_eq!(events.batch().await.offset, 2);
 }
 
+#[tokio::test(start_paused = true)]
+async fn a_batch_goes_within_ten_seconds_however_long_the_retention_is() {
+    let (_server, wire) = start(Server::builder()).await;
+    for key in ["a", "b"] {
+        sleep(Duration::from_secs(1)).await;
+        wire.put(put(key, "")).await;
+    }
+    sleep(Duration::from_secs(3611)).await;
+    assert_eq!(wire.stored_batches(0, -1).await, []);
+}
+
 #[tokio::test]
 async fn trimming_reaches_batches_that_are_in_the_table() {
     let directory = tempfile::tempdir().unwrap();

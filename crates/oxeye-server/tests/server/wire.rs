@@ -29,8 +29,15 @@ impl Wire {
     pub(crate) async fn over(
         io: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     ) -> Result<Self, Status> {
+        Self::with_window(io, 1 << 20).await
+    }
+
+    pub(crate) async fn with_window(
+        io: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+        window: u32,
+    ) -> Result<Self, Status> {
         let mut builder = h2::client::Builder::new();
-        builder.initial_window_size(1 << 20).initial_connection_window_size(64 << 20);
+        builder.initial_window_size(window).initial_connection_window_size(64 << 20);
         let (sender, connection) = builder.handshake(io).await.map_err(broken)?;
         tokio::spawn(connection);
         Ok(Self(sender))

@@ -3,6 +3,7 @@
 use std::io;
 
 use http::{HeaderMap, StatusCode};
+use oxeye_proto::method::UNPROCESSED_TRAILER;
 use oxeye_proto::refusal::{Reason, Refusal};
 use tonic::metadata::MetadataMap;
 use tonic::{Code, Status};
@@ -21,6 +22,9 @@ pub(super) fn from_trailers(trailers: &HeaderMap) -> Option<Result<()>> {
         metadata.remove_bin(details);
     }
     let status = Status::from_header_map(&metadata.into_headers())?;
+    if trailers.contains_key(UNPROCESSED_TRAILER) {
+        return Some(Err(Error::unavailable(status.message()).unprocessed()));
+    }
     // gRPC's own codes have two digits at most.
     let is_legacy = trailers.get("grpc-status")?.len() > 2;
     let error = from_status(&status, Refusal::from_status(&status, trailers));

@@ -478,7 +478,9 @@ impl Lane {
 fn proves_not_applied(error: &Error, answered: bool, unanswered: usize) -> bool {
     let about_one =
         error.reason() == Some(Reason::NotLeader) || error.kind() == ErrorKind::InvalidArgument;
-    (error.was_turned_away() && !answered) || (about_one && unanswered == 1)
+    error.was_unprocessed()
+        || (error.was_turned_away() && !answered)
+        || (about_one && unanswered == 1)
 }
 
 #[cfg(test)]

@@ -1,5 +1,7 @@
 //! Batches follow the load, pending bytes are bounded, and futures are safe to drop (W4).
 
+use std::sync::Arc;
+
 use bytes::Bytes;
 use futures_util::future::{join_all, try_join_all};
 use oxeye::ErrorKind;
@@ -131,4 +133,28 @@ fn a_get_that_is_retried_behind_a_younger_one_keeps_its_deadline() {
         fails(old.await, ErrorKind::Timeout, "\"/old\"");
         assert!(start.elapsed() < seconds(31), "{:?}", start.elapsed());
     });
+}
+
+#[tokio::test(start_paused = true)]
+async fn writes_that_a_server_has_no_memory_for_are_sent_again_in_order() {
+    let server = oxeye_server::Server::builder().without_listener().shards(64);
+    let server = Arc::new(server.request_memory(1 << 20).start().await.unwrap());
+    let serving = server.clone();
+    let connector = move |_| {
+        let (ours, theirs) = tokio::io::duplex(1 << 16);
+        serving.serve_connection(theirs);
+        async { Ok(ours) }
+    };
+    let client =
+        oxeye::Client::builder("server:6648").connector(connector).connect().await.unwrap();
+    let (value, mut replies) = (Bytes::from(vec![0; 200_000]), Vec::new());
+    for round in 0..3 {
+        for key in 0..64 {
+            replies.push((round, client.put(key.to_string(), value.clone()).send().await.unwrap()));
+        }
+    }
+    for (round, reply) in replies {
+        assert_eq!(reply.await.unwrap().version.modifications, round);
+    }
+    assert!(server.metrics().to_string().contains("ResourceExhausted"));
 }
