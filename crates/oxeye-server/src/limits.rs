@@ -19,7 +19,7 @@ pub(crate) const EXPANSION_BYTES: usize = 64 << 20;
 pub(crate) const LIST_BYTES: usize = 64 << 20;
 /// A notification batch of ended sessions is cut after about this many bytes of keys.
 pub(crate) const EXPIRY_BATCH_BYTES: usize = 16 << 20;
-/// The most memory for the index entries that a range delete removes one by one.
+/// The most memory for the index entries that a request's range deletes remove one by one.
 pub(crate) const UNLINKED_BYTES: usize = 128 << 20;
 /// The possible sizes of the memory for requests and replies.
 pub(crate) const REQUEST_MEMORY: RangeInclusive<u64> = 1 << 20..=64 << 30;

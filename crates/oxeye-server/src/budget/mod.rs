@@ -20,14 +20,24 @@ use self::outbox::Unsent;
 pub(crate) use self::room::Room;
 use crate::{limits, lock};
 
+/// About what a frame that is set aside takes besides its bytes.
+const FRAME_OVERHEAD: usize = 128;
+
+/// Reads keep their requests until their replies are taken, so they have shares of their own.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Use {
+    Write,
+    Read,
+}
+
 pub(crate) struct Budget {
-    /// For requests as they were sent.
-    requests: Shares,
+    /// For requests as they were sent, by their [`Use`].
+    requests: [Shares; 2],
     /// For what a request takes on top once it is decoded.
-    decoded: Shares,
-    /// For replies, by the size of their first item. Tiny ones are only counted in `unsent`.
+    decoded: [Shares; 2],
+    /// For replies to reads, by the size of their first item. Tiny ones only count as `unsent`.
     replies: Shares,
-    unsent: Arc<Unsent>,
+    unsent: [Arc<Unsent>; 2],
     /// For what arrives on a call while it waits. Nobody waits for these.
     early: Shares,
     /// For changes that have gone to a table, and stay in memory for a scan that is not read.
@@ -89,31 +99,36 @@ pub(crate) struct Generation(
 impl Budget {
     pub(crate) fn new(bytes: usize) -> Self {
         use limits::{SMALL_MESSAGE_BYTES as SMALL, TINY_MESSAGE_BYTES as TINY};
-        let size = |sixty_fourths: usize| bytes / 64 * sixty_fourths;
+        let size = |parts: usize| bytes / 128 * parts;
         let shares = |limited: &[(usize, usize)], large| Shares {
             limited: limited.iter().map(|&(limit, it)| (limit, Share::new(size(it)))).collect(),
             large: Share::new(size(large)),
         };
         Self {
-            requests: shares(&[(TINY, 1), (SMALL, 4)], 12),
-            decoded: shares(&[(TINY, 1), (SMALL, 3)], 2),
-            replies: shares(&[(SMALL, 3)], 12),
-            unsent: Arc::new(Unsent::new(size(7))),
-            early: shares(&[(TINY, 1)], 9),
-            snapshots: Share::new(size(9)),
+            requests: [shares(&[(TINY, 2), (SMALL, 6)], 24), shares(&[(TINY, 1), (SMALL, 1)], 1)],
+            decoded: [shares(&[(TINY, 1), (SMALL, 4)], 3), shares(&[(TINY, 1), (SMALL, 3)], 1)],
+            replies: shares(&[(SMALL, 6)], 24),
+            unsent: [6, 12].map(|parts| Arc::new(Unsent::new(size(parts)))),
+            early: shares(&[(TINY, 2)], 16),
+            snapshots: Share::new(size(14)),
             generations: Mutex::default(),
             pressed: Default::default(),
         }
     }
 
     /// Waits until a request of `bytes` may be read.
-    pub(crate) async fn receive(&self, bytes: usize) -> Result<Charge, Status> {
-        self.add(Charge::default(), &self.requests, bytes).await
+    pub(crate) async fn receive(&self, of: Use, bytes: usize) -> Result<Charge, Status> {
+        self.add(Charge::default(), &self.requests[of as usize], bytes).await
     }
 
     /// Waits until a request may be decoded into `bytes` more.
-    pub(crate) async fn decode(&self, charge: Charge, bytes: usize) -> Result<Charge, Status> {
-        self.add(charge, &self.decoded, bytes).await
+    pub(crate) async fn decode(
+        &self,
+        of: Use,
+        charge: Charge,
+        bytes: usize,
+    ) -> Result<Charge, Status> {
+        self.add(charge, &self.decoded[of as usize], bytes).await
     }
 
     async fn add(&self, mut charge: Charge, to: &Shares, bytes: usize) -> Result<Charge, Status> {
@@ -125,12 +140,16 @@ impl Budget {
 
     /// Counts `bytes` that have come on a waiting call, which then has `total` unread.
     pub(crate) fn set_aside(&self, bytes: usize, total: usize) -> Result<Charge, Status> {
-        Ok(Charge(vec![self.early.of(total).try_take(bytes).ok_or_else(exhausted)?]))
+        let permit = self.early.of(total).try_take(bytes + FRAME_OVERHEAD).ok_or_else(|| {
+            self.unsent[Use::Write as usize].evict_overdue();
+            exhausted()
+        })?;
+        Ok(Charge(vec![permit]))
     }
 
     /// Where one call's replies are counted until they have left.
-    pub(crate) fn outbox(&self) -> Outbox {
-        Outbox::new(self.unsent.clone())
+    pub(crate) fn outbox(&self, of: Use) -> Outbox {
+        Outbox::new(self.unsent[of as usize].clone())
     }
 
     /// Makes room for `bytes` of one `generation` of changes, if there is any. Those who hold the
@@ -158,7 +177,7 @@ impl Budget {
     pub(crate) async fn evict_slow_readers(&self) {
         loop {
             self.pressure().await;
-            self.unsent.evict_overdue();
+            self.unsent.iter().for_each(|unsent| unsent.evict_overdue());
             sleep(limits::MEMORY_PRESSURE / 10).await;
         }
     }

@@ -62,9 +62,9 @@ impl Outbox {
         Self { unsent, replies, evicted, holds_request }
     }
 
-    /// Notes that the call keeps `charge` until its last reply is made.
-    pub(crate) fn holds(&self, charge: &Charge) {
-        self.holds_request.store(!charge.is_empty(), Relaxed);
+    /// Notes that the call keeps memory for its requests while its replies are not taken.
+    pub(crate) fn holds_requests(&self) {
+        self.holds_request.store(true, Relaxed);
     }
 
     /// `frames`, which count, and keep `charge`, until the connection has sent or dropped them.

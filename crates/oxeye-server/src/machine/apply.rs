@@ -66,6 +66,8 @@ pub(crate) struct Editor<'a> {
     stores_notifications: bool,
     features: Features,
     pub(crate) head: Head,
+    /// The memory that its range deletes have taken for single index entries.
+    pub(super) unlinked_bytes: usize,
     events: Events,
     effects: Vec<Effect>,
 }
@@ -80,8 +82,17 @@ impl<'a> Editor<'a> {
     ) -> io::Result<Self> {
         let mut head = View { store: transaction.state(), keys }.head()?;
         head.timestamp = head.timestamp.max(now);
-        let (events, effects) = Default::default();
-        Ok(Self { transaction, keys, stores_notifications, features, head, events, effects })
+        let (unlinked_bytes, events, effects) = Default::default();
+        Ok(Self {
+            transaction,
+            keys,
+            stores_notifications,
+            features,
+            head,
+            unlinked_bytes,
+            events,
+            effects,
+        })
     }
 
     /// After an error the transaction holds part of the command and must be dropped.

@@ -1,9 +1,5 @@
-//! The records again, each with its partition key, as a range of internal keys that is not stored.
-//!
-//! A key there is [`RECORDS`], any prefix of the record's key, a `-`, and the record's place in the
-//! order, both in hexadecimal. Its value is the record's key and, after a space, its partition key
-//! if it has one, both percent-escaped; then a line feed and the record's value. Only a range that
-//! starts among these keys sees them, and only those with the prefix that its start names.
+//! The records again, each with its partition key and index entries, as internal keys that are not
+//! stored. `docs/server.md` has their format.
 
 use bytes::Bytes;
 use oxeye_proto::internal::{RECORDS, escape};
@@ -58,6 +54,12 @@ impl Placed {
     }
 }
 
+/// The key of the record that a get of `key` shows, if `key` is one of these.
+pub(super) fn record_key(key: &[u8]) -> Option<Vec<u8>> {
+    let digits = key.strip_prefix(RECORDS.as_bytes())?;
+    Some(from_hex(digits).collect::<Vec<_>>()).filter(|key| 2 * key.len() == digits.len())
+}
+
 fn to_hex(bytes: &[u8]) -> impl Iterator<Item = u8> {
     bytes.iter().flat_map(|byte| [byte >> 4, byte & 15].map(|it| DIGITS[usize::from(it)]))
 }
@@ -75,6 +77,10 @@ pub(super) fn first_line(key: &[u8], record: &Record) -> Vec<u8> {
     if let Some(partition_key) = &record.partition_key {
         line.push(b' ');
         line.extend(escape(partition_key));
+    }
+    for index in &record.indexes {
+        line.push(b'\t');
+        line.extend(escape(&index.index_name).chain([b' ']).chain(escape(&index.secondary_key)));
     }
     line.push(b'\n');
     line

@@ -70,9 +70,10 @@ impl Editor<'_> {
             records = Plan { spans: vec![span.clone()], ..Plan::default() };
         }
         let linked = linked.map_or_else(|| links_into(view, span), Ok)?;
-        if linked.is_too_large() {
+        if self.unlinked_bytes + linked.bytes > limits::UNLINKED_BYTES {
             return Ok(false);
         }
+        self.unlinked_bytes += linked.bytes;
         for plan in [records, linked] {
             plan.spans.iter().for_each(|span| self.transaction.erase(span));
             plan.keys.into_iter().for_each(|key| self.transaction.delete(&key));

@@ -127,7 +127,7 @@ type Pushed = Option<usize>;
 enum Content<'a> {
     Nothing,
     Value,
-    /// The value after a line with this key and the partition key.
+    /// The value after a line with this key, the partition key and the index entries.
     Placed(&'a [u8]),
 }
 
@@ -175,6 +175,13 @@ impl Gets {
 /// Adds the record that `request` finds to `chunk`, if it finds one.
 fn get(view: View<'_>, request: &GetRequest, chunk: &mut Chunk) -> io::Result<Option<Pushed>> {
     let (keys, key, comparison) = (view.keys, &request.key, request.comparison_type());
+    if comparison == Comparison::Equal
+        && let Some(key) = placed::record_key(key)
+    {
+        let content = if request.include_value { Content::Placed(&key) } else { Content::Nothing };
+        let push = |stored: Value<'_>| chunk.push_record(GetResponse::default(), stored, content);
+        return view.store.get(&keys.stored(&key), push);
+    }
     let content = if request.include_value { Content::Value } else { Content::Nothing };
     let mut push = |response, stored: Value<'_>| chunk.push_record(response, stored, content);
     if let Some(name) = &request.secondary_index_name {

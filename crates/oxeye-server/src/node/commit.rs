@@ -22,6 +22,9 @@ use crate::{limits, lock};
 /// Roughly the memory that a decoded operation takes besides its keys and value.
 const OPERATION_BYTES: usize = size_of::<PutRequest>();
 
+/// A group ends when its changes are this many times what may be queued, as range deletes can be.
+const GROUP_GROWTH: usize = 8;
+
 /// Who commits.
 pub(crate) enum Writer {
     /// In memory each caller does, while it holds this lock.
@@ -135,7 +138,8 @@ impl Node {
         Receipt(receipt)
     }
 
-    /// Applies `jobs` as one transaction. Nobody sees any of it unless `persist` succeeds.
+    /// Applies `jobs`, or the first of them if those are large, as one transaction. Nobody sees any
+    /// of it unless `persist` succeeds.
     pub(super) fn commit(
         &self,
         jobs: impl IntoIterator<Item = Job>,
@@ -152,6 +156,9 @@ impl Node {
                 health = self.apply(&mut transaction, command, &caller).map(|it| results.push(it));
             }
             callers.push(caller);
+            if transaction.bytes() > limits::QUEUED_WRITE_BYTES * GROUP_GROWTH {
+                break;
+            }
         }
         if callers.is_empty() {
             return;

@@ -3,9 +3,11 @@
 //! Whatever arrives while it applies and syncs one group of commands becomes the next group, so
 //! concurrent writes share a sync and a lone one waits for no timer.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{self, Receiver, Sender};
+use std::time::Duration;
 use std::{io, thread};
 
 use tokio::runtime::Handle;
@@ -75,16 +77,19 @@ impl Committer {
     fn run(mut self) {
         let node = self.node.clone();
         let _guard = node.health.guard("the thread that commits");
+        let mut jobs = VecDeque::new();
         while !node.stopping.is_cancelled() {
             self.tend_disk();
-            let first = self.inputs.recv_timeout(self.disk.patience());
-            let inputs = first.into_iter().chain(self.inputs.try_iter());
-            let jobs = inputs.filter_map(|input| match input {
+            let patience = if jobs.is_empty() { self.disk.patience() } else { Duration::ZERO };
+            let inputs =
+                self.inputs.recv_timeout(patience).into_iter().chain(self.inputs.try_iter());
+            jobs.extend(inputs.filter_map(|input| match input {
                 Input::Job(job) => Some(job),
                 Input::Wake => None,
+            }));
+            node.commit(std::iter::from_fn(|| jobs.pop_front()), |transaction| {
+                self.persist(transaction)
             });
-            let jobs: Vec<_> = jobs.collect();
-            node.commit(jobs, |transaction| self.persist(transaction));
         }
     }
 

@@ -11,6 +11,7 @@ use tonic::{Code, Status};
 use super::replies::{Replies, Stuck, cancelled};
 use super::requests::Requests;
 use super::{Gate, admission, methods, reads, subscriptions};
+use crate::budget::Use;
 use crate::limits;
 use crate::machine::Shape;
 use crate::node::{Node, Shard, closing};
@@ -31,15 +32,23 @@ impl Call<'_> {
     }
 }
 
+pub(super) fn purpose(method: Method) -> Use {
+    use Method::{CloseSession, CreateSession, KeepAlive, Write, WriteStream};
+    match method {
+        Write | WriteStream | CreateSession | KeepAlive | CloseSession => Use::Write,
+        _ => Use::Read,
+    }
+}
+
 /// Serves a call until it ends, is cancelled, runs out of time, or the server stops.
 pub(super) async fn serve(
     gate: &Gate,
     term: &CancellationToken,
-    head: Parts,
+    (method, head): (Option<Method>, Parts),
     requests: Requests,
     replies: Replies,
 ) -> Result<(), Stuck> {
-    let Some(method) = Method::from_path(head.uri.path()) else {
+    let Some(method) = method else {
         replies.finish(&Status::unimplemented("there is no such method"));
         return Ok(());
     };

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use h2::server::Connection;
+use oxeye_proto::method::Method;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
@@ -16,6 +17,7 @@ use super::call;
 use super::replies::{Replies, Stuck};
 use super::requests::Requests;
 use super::sockets::Acceptor;
+use crate::budget::Use;
 use crate::limits;
 use crate::node::Node;
 
@@ -112,7 +114,9 @@ impl Gate {
         while let Some(Some(accepted)) = stuck.run_until_cancelled(connection.accept()).await {
             let (request, response) = accepted.map_err(io::Error::other)?;
             let (head, body) = request.into_parts();
-            let replies = Replies::new(response, self.node.budget.outbox());
+            let method = Method::from_path(head.uri.path());
+            let purpose = method.map_or(Use::Read, call::purpose);
+            let replies = Replies::new(response, self.node.budget.outbox(purpose));
             let Ok(place) = places.clone().try_acquire_owned() else {
                 let limit = limits::CALLS_PER_CONNECTION;
                 let message = format!("the connection already has {limit} open calls");
@@ -121,8 +125,10 @@ impl Gate {
             };
             let (gate, term, stuck) = (self.clone(), term.clone(), stuck.clone());
             self.node.tasks.spawn(async move {
-                let requests = Requests::new(body, gate.node.budget.clone());
-                if let Err(Stuck) = call::serve(&gate, &term, head, requests, replies).await {
+                let requests = Requests::new(body, gate.node.budget.clone(), purpose);
+                if let Err(Stuck) =
+                    call::serve(&gate, &term, (method, head), requests, replies).await
+                {
                     stuck.cancel();
                 }
                 drop(place);

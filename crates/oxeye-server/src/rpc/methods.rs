@@ -47,6 +47,7 @@ async fn answer(call: &Call<'_>, receipt: Receipt) -> Result<(), Status> {
 /// Reads ahead while earlier writes wait for their sync, so that they can share the next.
 pub(super) async fn write_stream(call: &Call<'_>, requests: Requests) -> Result<(), Status> {
     let shard = call.node.shard(admission::stream_shard(&call.head.headers)?)?;
+    call.replies.outbox.holds_requests();
     let unanswered_bytes = Semaphore::new(limits::UNANSWERED_BYTES);
     let (unanswered, mut receipts) = mpsc::channel(limits::UNANSWERED_WRITES);
     let reading = async {

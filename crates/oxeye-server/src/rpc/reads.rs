@@ -18,7 +18,9 @@ use crate::store::Snapshot;
 const OWN_CHECKPOINTS: u64 = 2;
 
 pub(super) async fn read(call: &Call<'_>, request: Request<ReadRequest>) -> Result<(), Status> {
-    call.replies.outbox.holds(&request.charge);
+    if !request.charge.is_empty() {
+        call.replies.outbox.holds_requests();
+    }
     let keys = call.shard(request.message.shard)?.keys;
     send_chunks(call, keys, Gets::new(request.message.gets)?, Gets::fill).await
 }
@@ -28,7 +30,9 @@ pub(super) async fn range(
     Request { message: mut request, charge, .. }: Request<RangeRequest>,
     shape: Shape,
 ) -> Result<(), Status> {
-    call.replies.outbox.holds(&charge);
+    if !charge.is_empty() {
+        call.replies.outbox.holds_requests();
+    }
     request.end_inclusive &= call.node.settings.features.newer_fields;
     let keys = call.shard(request.shard)?.keys;
     send_chunks(call, keys, RangeReader::new(keys, request, shape), RangeReader::fill).await

@@ -56,7 +56,10 @@ impl Replies {
                 absent.insert(body.map_err(|_| cancelled())?)
             }
         };
-        body.send_data(frames, false).map_err(|_| cancelled())
+        body.send_data(frames, false).map_err(|_| cancelled())?;
+        // Sending has used up the reservation by which `room` is woken.
+        body.reserve_capacity(1);
+        Ok(())
     }
 
     /// Waits until the caller has taken most of what is queued.

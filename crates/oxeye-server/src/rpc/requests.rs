@@ -8,12 +8,12 @@ use bytes::{Buf, Bytes, BytesMut};
 use h2::RecvStream;
 use oxeye_proto::fields::{self, Field};
 use oxeye_proto::frame;
-use oxeye_proto::messages::{PutRequest, SecondaryIndex};
+use oxeye_proto::messages::{GetRequest, PutRequest, SecondaryIndex};
 use prost::Message;
 use tonic::Status;
 
 use super::replies::cancelled;
-use crate::budget::{Budget, Charge};
+use crate::budget::{Budget, Charge, Use};
 use crate::limits;
 
 pub(super) struct Requests {
@@ -23,6 +23,7 @@ pub(super) struct Requests {
     early: VecDeque<(Bytes, Charge)>,
     early_bytes: usize,
     budget: Arc<Budget>,
+    purpose: Use,
     /// The longest message that this call takes.
     pub(super) limit: usize,
 }
@@ -35,9 +36,9 @@ pub(super) struct Request<M> {
 }
 
 impl Requests {
-    pub(super) fn new(body: RecvStream, budget: Arc<Budget>) -> Self {
+    pub(super) fn new(body: RecvStream, budget: Arc<Budget>, purpose: Use) -> Self {
         let (unread, early, early_bytes) = Default::default();
-        Self { body, unread, early, early_bytes, budget, limit: limits::MESSAGE_BYTES }
+        Self { body, unread, early, early_bytes, budget, purpose, limit: limits::MESSAGE_BYTES }
     }
 
     /// The message of a call that has only one. Whatever follows it is dropped.
@@ -65,15 +66,16 @@ impl Requests {
             let message = format!("the request has {length} bytes; the limit is {limit}");
             return Err(Status::resource_exhausted(message));
         }
-        let budget = self.budget.clone();
-        let charge = self.during(budget.receive(length)).await??;
+        let (budget, purpose) = (self.budget.clone(), self.purpose);
+        let charge = self.during(budget.receive(purpose, length)).await??;
         let message = tokio::select! {
             biased;
             message = self.take(length) => message?,
             status = budget.eviction(length), if !charge.is_empty() => return Err(status),
         };
-        let decoded = if limit == limits::MESSAGE_BYTES { decoded_bytes(&message)? } else { 0 };
-        let charge = self.during(budget.decode(charge, decoded)).await??;
+        let decoded =
+            if limit == limits::MESSAGE_BYTES { decoded_bytes(&message, purpose)? } else { 0 };
+        let charge = self.during(budget.decode(purpose, charge, decoded)).await??;
         let message = M::decode(message).map_err(|error| Status::internal(error.to_string()))?;
         Ok(Some(Request { message, charge, weight: length + decoded }))
     }
@@ -138,7 +140,7 @@ impl Drop for Requests {
 }
 
 /// Counts before decoding, since an operation of two bytes decodes into a hundred times that.
-fn decoded_bytes(message: &[u8]) -> Result<usize, Status> {
+fn decoded_bytes(message: &[u8], purpose: Use) -> Result<usize, Status> {
     const SHARD: u64 = 1;
     const PUTS: u64 = 2;
     const DELTAS: u64 = 7;
@@ -170,5 +172,8 @@ fn decoded_bytes(message: &[u8]) -> Result<usize, Status> {
             format!("the request's index entries and deltas decode to over {limit} bytes");
         return Err(Status::resource_exhausted(message));
     }
-    Ok(operations * size_of::<PutRequest>() + nested)
+    Ok(match purpose {
+        Use::Write => operations * size_of::<PutRequest>() + nested,
+        Use::Read => operations * size_of::<GetRequest>(),
+    })
 }

@@ -193,6 +193,8 @@ pub(crate) struct Transaction {
     state: Snapshot,
     /// What the log must hold.
     pub(super) changes: Vec<Entry>,
+    /// About how much memory they take, with those that were rolled back.
+    bytes: usize,
     scratch: Vec<u8>,
 }
 
@@ -201,12 +203,16 @@ pub(crate) struct Savepoint(Snapshot, usize);
 
 impl Transaction {
     pub(crate) fn new(state: Snapshot) -> Self {
-        Self { state, changes: Vec::new(), scratch: Vec::new() }
+        Self { state, changes: Vec::new(), bytes: 0, scratch: Vec::new() }
     }
 
     /// The store with the changes so far.
     pub(crate) fn state(&self) -> &Snapshot {
         &self.state
+    }
+
+    pub(crate) fn bytes(&self) -> usize {
+        self.bytes
     }
 
     pub(crate) fn into_state(self) -> Snapshot {
@@ -241,6 +247,7 @@ impl Transaction {
     }
 
     fn insert(&mut self, entry: Entry) {
+        self.bytes += entry.memory();
         self.changes.push(entry.clone());
         self.state.apply(entry);
     }

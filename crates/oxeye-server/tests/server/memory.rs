@@ -14,7 +14,7 @@ use tonic::Code;
 use crate::support::*;
 use crate::wire::{Call, Wire};
 
-/// Of this, 3 MiB each are for large requests and large replies, and 2.25 for unread scans.
+/// Of this, 3 MiB each are for large requests and large replies, and 1.75 for unread scans.
 const BUDGET: usize = 16 << 20;
 const LARGE: usize = 3 << 20;
 const ITEMS_READ: &str = "oxeye_server_read_items_total";
@@ -102,7 +102,7 @@ async fn waiting_for_memory_is_bounded_in_bytes_and_time() {
         calls.push(call);
     }
     let start = tokio::time::Instant::now();
-    for (index, seconds) in [(19, 0), (10, 29)] {
+    for (index, seconds) in [(19, 0), (9, 29)] {
         let status = calls[index].error().await.unwrap();
         assert_eq!(status.code(), Code::ResourceExhausted);
         assert!(status.metadata().contains_key(UNPROCESSED_TRAILER));
@@ -127,18 +127,34 @@ async fn unread_small_replies_give_way_oldest_first_and_new_ones_go_on() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_unread_read_gives_up_the_memory_of_its_request() {
+async fn an_unread_read_holds_up_no_write_and_gives_up_the_memory_of_its_request() {
     let (server, wire) = with_large_value().await;
-    let gets = vec![get([0; 60_000], KeyComparisonType::Ceiling); 50];
-    let mut gets = [gets, vec![get("tiny", KeyComparisonType::Equal); 1000]].concat();
-    gets.iter_mut().take(50).for_each(|get| get.include_value = false);
     wire.put(put("tiny", [0; 10_000])).await;
     // With this, the read's replies are too small for a charge.
     let _hog = start_get(&wire).await;
     let narrow = connect_with_window(&server, 100).await;
-    let _stalled = narrow.start(Method::Read, &ReadRequest { shard: Some(0), gets }).await;
+    let gets = |key| vec![get(key, KeyComparisonType::Equal); 20_000];
+    let _stalled =
+        narrow.start(Method::Read, &ReadRequest { shard: Some(0), gets: gets("tiny") }).await;
     sleep(Duration::from_secs(1)).await;
-    assert_eq!(wire.put(put("written", vec![0; LARGE])).await.modifications_count, 0);
+    let start = tokio::time::Instant::now();
+    wire.write(&puts(vec![put("written", ""); 20_000])).await.unwrap();
+    assert_eq!(start.elapsed(), Duration::ZERO);
+    assert_eq!(wire.read(0, gets("none")).await.unwrap().len(), 20_000);
+}
+
+#[tokio::test]
+async fn a_write_stream_goes_on_when_replies_that_came_while_it_waited_are_taken() {
+    let directory = tempfile::tempdir().unwrap();
+    let (server, _) = start(Server::builder().data_dir(directory.path())).await;
+    let mut writes = connect_with_window(&server, 4000).await.write_stream(0).await.unwrap();
+    // More than it reads ahead, so that it waits for room while replies are still to come.
+    (0..100).for_each(|_| writes.send(&puts(vec![put("a", ""); 500])));
+    for _ in 0..100 {
+        let reply =
+            tokio::time::timeout(Duration::from_secs(60), writes.message::<WriteResponse>());
+        assert_eq!(reply.await.unwrap().puts.len(), 500);
+    }
 }
 
 #[tokio::test(start_paused = true)]
@@ -174,7 +190,7 @@ async fn small_requests_are_bounded_too_and_tiny_ones_still_go_on() {
     let (_server, wire) = with_large_value().await;
     let request = puts([put("written", vec![0; 200_000])]);
     let mut stalled = Vec::new();
-    for _ in 0..10 {
+    for _ in 0..6 {
         let mut call = wire.open(Method::Write, &[]).await.unwrap();
         call.requests.send_data(frame::encode(&request).slice(..1000), false).unwrap();
         stalled.push(call);

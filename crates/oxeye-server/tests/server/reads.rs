@@ -121,11 +121,19 @@ async fn records_show_with_their_partition_keys_only_to_a_range_that_asks() {
     for order in ORDERS {
         let (_server, wire) = start(Server::builder().key_order(order)).await;
         let placed = |key, by| PutRequest { partition_key: Some(bytes(by)), ..put(key, "v\n") };
-        wire.write(&puts([put("a", "1"), placed("b c", "p/q"), placed("d/e", "")])).await.unwrap();
+        wire.write(&puts([
+            indexed(put("a", "1"), "i", "k l"),
+            placed("b c", "p/q"),
+            placed("d/e", ""),
+        ]))
+        .await
+        .unwrap();
         let records = wire.scan(internal_range("__oxia/records/-", "__oxia/records/.")).await;
         let values: Vec<_> = records.iter().map(|record| bytes(record.value())).collect();
-        assert_eq!(values, ["a\n1", "b%20c p%2Fq\nv\n", "d%2Fe \nv\n"]);
+        assert_eq!(values, ["a\ti k%20l\n1", "b%20c p%2Fq\nv\n", "d%2Fe \nv\n"]);
         assert_eq!(records[1].version, wire.get(0, "b c").await.version);
+        assert_eq!(wire.get(0, "__oxia/records/622063").await.value(), records[1].value());
+        assert_eq!(wire.get(0, "__oxia/records/62").await.status(), Status::KeyNotFound);
         let after_first = [records[0].key(), b"\0"].concat();
         assert_eq!(wire.scan(internal_range(after_first, records[2].key())).await, records[1..2]);
         let others = wire.list(internal_range("", "")).await;
