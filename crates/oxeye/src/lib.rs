@@ -52,6 +52,7 @@ mod session;
 mod shared;
 mod subscription;
 mod sync;
+mod throttle;
 mod transport;
 mod write;
 

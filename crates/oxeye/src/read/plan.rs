@@ -29,10 +29,15 @@ pub(super) struct Selection {
     /// The one secondary key that is wanted.
     pub(super) secondary_key: Option<Key>,
     pub(super) internal_keys: bool,
+    /// Whether each shard's rows must come from one call.
+    pub(super) atomic: bool,
 }
 
 impl Selection {
     pub(super) fn validate(&self) -> Result<()> {
+        if self.atomic && self.depends_on_order() {
+            return Err(Error::invalid("an atomic scan takes a range, and no prefix or index"));
+        }
         match (&self.index, &self.secondary_key) {
             (Some(name), _) => super::check_index_name(name),
             (None, Some(_)) => Err(Error::invalid("a secondary key needs an index")),

@@ -41,6 +41,8 @@ pub(super) struct Reader {
     /// Whether the latest call has brought a key that is new.
     has_advanced: bool,
     cuts: usize,
+    /// Whether a call that is cut is followed by another.
+    pub(super) resumes: bool,
 }
 
 impl Reader {
@@ -65,6 +67,7 @@ impl Reader {
             call,
             has_advanced: false,
             cuts: 0,
+            resumes: true,
         }
     }
 
@@ -123,7 +126,11 @@ impl Reader {
                 .await
                 .map_err(|_| Error::timeout(patience, None))?
             {
-                Err(error) if error.is_transient() && self.cuts < FRUITLESS_CUTS => self.cuts += 1,
+                Err(error)
+                    if error.is_transient() && self.resumes && self.cuts < FRUITLESS_CUTS =>
+                {
+                    self.cuts += 1
+                }
                 result => return result,
             }
         }

@@ -123,6 +123,15 @@ impl<T: Row> Scan<T> {
         self
     }
 
+    /// Reads each shard's rows from one snapshot of that shard. If a call is cut, the scan fails
+    /// with [`Unavailable`](crate::ErrorKind::Unavailable) instead of going on in another.
+    ///
+    /// It takes a [`range`](Self::range). A prefix or an index needs several calls, and is refused.
+    pub fn atomic(mut self) -> Self {
+        self.selection.atomic = true;
+        self
+    }
+
     /// Reads every row into memory.
     pub async fn collect(self) -> Result<Vec<T>> {
         self.await?.try_collect().await

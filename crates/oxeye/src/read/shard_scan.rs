@@ -71,8 +71,10 @@ impl<T: Row> ShardScan<T> {
         let method = if T::VALUES && !is_index { Method::RangeScan } else { Method::List };
         let (internal_keys, plan) =
             (selection.internal_keys || is_index, Plan::new(&selection, order));
+        let mut reader = Reader::new(context, shard, method, internal_keys, plan);
+        reader.resumes = !selection.atomic;
         Self {
-            reader: Reader::new(context, shard, method, internal_keys, plan),
+            reader,
             selection,
             order,
             entries: VecDeque::new(),

@@ -148,6 +148,11 @@ impl Leadership {
         self.0.is_lost()
     }
 
+    /// How long the lead lasts if it is not renewed again: zero once it is lost.
+    pub fn time_left(&self) -> std::time::Duration {
+        self.0.time_left()
+    }
+
     /// Waits until the lead is lost, or may be, and says why. That is before anybody else leads,
     /// unless the server itself loses the claim.
     pub async fn lost(&self) -> Error {

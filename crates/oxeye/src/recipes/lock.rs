@@ -117,6 +117,12 @@ impl LockGuard {
         self.0.is_lost()
     }
 
+    /// How long the lock lasts if it is not renewed again: zero once it is lost. Work that takes
+    /// time to stop should begin to when this runs low.
+    pub fn time_left(&self) -> Duration {
+        self.0.time_left()
+    }
+
     /// Waits until the lock is lost, or may be, and says why.
     pub async fn lost(&self) -> Error {
         self.0.lost().await

@@ -11,6 +11,7 @@ use tokio::time::timeout;
 use super::succession::Succession;
 use super::{Place, ShardKey, ShardMap};
 use crate::sync::lock;
+use crate::throttle::Throttle;
 use crate::transport::{Address, Pool};
 use crate::{Error, Health, KeyOrder, Result};
 
@@ -30,6 +31,9 @@ pub(crate) struct Router {
     pub(crate) health: Mutex<Health>,
     /// The key order that a probe found. A restarted server may have another.
     pub(crate) probed_order: Mutex<Option<KeyOrder>>,
+    /// For warnings of failed calls, and of gaps.
+    pub(crate) failures: Throttle,
+    pub(crate) gaps: Throttle,
     /// The given addresses, then the leaders that have been seen.
     nodes: Mutex<Vec<Address>>,
 }
@@ -70,6 +74,8 @@ impl Router {
             hints: Mutex::default(),
             health: Mutex::default(),
             probed_order: Mutex::default(),
+            failures: Throttle::default(),
+            gaps: Throttle::default(),
         }
     }
 

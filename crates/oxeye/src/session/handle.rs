@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::time::Duration;
 
 use tokio::sync::{Notify, watch};
 use tokio::time::Instant;
@@ -124,6 +125,12 @@ impl Session {
             }
         }
         Err(self.lost().await)
+    }
+
+    /// How long it is alive for sure, without a further heartbeat.
+    pub(crate) fn time_left(&self) -> Duration {
+        let deadline = self.0.clock.borrow().deadline();
+        if self.is_lost() { Duration::ZERO } else { deadline - suspend::now() }
     }
 
     pub(crate) fn lose(&self, cause: Error) {

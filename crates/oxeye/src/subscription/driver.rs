@@ -16,6 +16,7 @@ use super::renewal::{ACCEPTED_AFTER, Ending, Next, Renewal, grpc_timeout};
 use crate::config::Config;
 use crate::routing::{Pursuit, Router};
 use crate::sync::or_pending;
+use crate::throttle::warn_throttled;
 use crate::transport::{Address, Call};
 use crate::{Error, ErrorKind, Result};
 
@@ -116,7 +117,7 @@ pub(super) async fn drive<S: Source>(
             return error;
         }
         if warn {
-            tracing::warn!(?subscription, shard, %error, ?delay, "a call failed; it will be reopened");
+            warn_throttled!(router.failures, ?subscription, shard, %error, ?delay, "a call failed; it will be reopened");
         } else {
             tracing::debug!(?subscription, shard, %error, ?delay, "a call failed again");
         }

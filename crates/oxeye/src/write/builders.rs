@@ -206,6 +206,12 @@ impl Put {
         })
     }
 
+    /// Stores this modification count instead of the next one, as a restore does. The version id
+    /// is the shard's next.
+    pub fn override_modifications(self, count: i64) -> Self {
+        self.with(|options| options.request.override_modifications_count = Some(count))
+    }
+
     #[inline]
     fn prepare(mut self) -> Result<Prepared> {
         if let Some(partition_key) = self.common.partition_key() {

@@ -242,3 +242,17 @@ fn a_lock_survives_thousands_of_dropped_scans_and_a_calming_goaway() {
         guard.unlock().await.unwrap();
     });
 }
+
+#[test]
+fn the_time_left_runs_down_in_an_outage_to_the_moment_of_the_loss() {
+    oxeye_testkit::simulate(0, async |network| {
+        let stage = Stage::start(&network, 1).await;
+        let guard = stage.client().await.lock("l").await.unwrap();
+        tokio::time::sleep(seconds(60)).await;
+        stage.proxy.freeze();
+        let (left, start) = (guard.time_left(), tokio::time::Instant::now());
+        assert!((seconds(12)..seconds(15)).contains(&left), "{left:?}");
+        guard.lost().await;
+        assert_eq!((start.elapsed().as_secs(), guard.time_left()), (left.as_secs(), seconds(0)));
+    });
+}

@@ -262,3 +262,20 @@ fn a_garbled_key_makes_a_prefix_scan_skip_no_level() {
         assert_eq!(keys, ["p/a", "p/a/b"]);
     });
 }
+
+#[test]
+fn an_atomic_scan_that_is_cut_fails_and_does_not_go_on_in_another_snapshot() {
+    simulate(0, async |network| {
+        let stage = Stage::start(&network, 1).await;
+        let client = stage.client().await;
+        for key in ["a", "b", "c"] {
+            client.put(key, "").await.unwrap();
+        }
+        assert_eq!(client.list().atomic().collect().await.unwrap(), ["a", "b", "c"]);
+        stage.proxy.new_calls(Method::List).times(1).cut_after_rows(1, Cut::Reset);
+        let error = client.list().atomic().collect().await.unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Unavailable);
+        let error = client.list().prefix("a").atomic().collect().await.unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::InvalidArgument);
+    });
+}

@@ -87,7 +87,21 @@ fn waits_double_with_jitter_up_to_five_seconds_and_warnings_thin_out() {
             "{pauses:?}"
         );
         assert_ne!(longest[0], longest[1]);
-        assert_eq!(logs.warnings().len(), 6 * case.width(), "{:#?}", logs.warnings());
+        assert!((4..=9).contains(&logs.warnings().len()), "{:#?}", logs.warnings());
+    });
+}
+
+#[test]
+fn one_outage_of_many_shards_is_a_few_warnings() {
+    oxeye_testkit::simulate(0, async |network| {
+        let mut stage = Stage::start(&network, 64).await;
+        let client = stage.client().await;
+        let _both = (client.notifications().await.unwrap(), client.mirror("/").await.unwrap());
+        client.put("/a", "").await.unwrap();
+        let logs = Logs::capture();
+        stage.server.kill();
+        tokio::time::sleep(seconds(10)).await;
+        assert_eq!(logs.warnings().len(), 3, "{:#?}", logs.warnings());
     });
 }
 

@@ -18,6 +18,7 @@ use super::{Published, Snapshot};
 use crate::recipes::monitor;
 use crate::recipes::retry::Refusals;
 use crate::sync::BoxFuture;
+use crate::throttle::warn_throttled;
 use crate::{
     Client, Error, ErrorKind, Event, Health, Key, KeyOrder, Notifications, Result, Shard, State,
     Status,
@@ -227,7 +228,8 @@ impl Follower {
             Err(error) if lane.refusals.is_final(&error) => return Err(error),
             Err(error) => {
                 if lane.fail(read, error.clone(), self.order) {
-                    tracing::warn!(shard, %error, "a mirror cannot read a shard");
+                    let failures = &self.source.client.context().router.failures;
+                    warn_throttled!(failures, shard, %error, "a mirror cannot read a shard");
                 }
             }
         }

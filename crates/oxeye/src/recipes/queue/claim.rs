@@ -1,6 +1,7 @@
 //! Waiting for the front of a queue, and holding it.
 
 use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Duration;
 
 use futures_util::future::try_join;
 use tokio::sync::Notify;
@@ -245,6 +246,10 @@ impl Hold {
 
     pub(in crate::recipes) fn is_lost(&self) -> bool {
         self.loss.known.is_cancelled() || self.entry.attempt.session.is_lost()
+    }
+
+    pub(in crate::recipes) fn time_left(&self) -> Duration {
+        if self.is_lost() { Duration::ZERO } else { self.entry.attempt.session.time_left() }
     }
 
     pub(in crate::recipes) async fn lost(&self) -> Error {

@@ -28,6 +28,7 @@ use crate::subscription::driver::{Opening, Source, drive, is_final, successors};
 use crate::subscription::health::Signal;
 use crate::subscription::liveness::Liveness;
 use crate::subscription::renewal::Ending;
+use crate::throttle::warn_throttled;
 use crate::transport::{Address, Call};
 use crate::write::Written;
 use crate::{Error, ErrorKind, Result};
@@ -154,7 +155,8 @@ impl Feed {
     }
 
     fn gap(&mut self, reason: GapReason, position: Position) {
-        tracing::warn!(shard = self.id.shard.id, %reason, "notifications may have been missed");
+        let (shard, gaps) = (self.id.shard.id, &self.context.router.gaps);
+        warn_throttled!(gaps, shard, %reason, "notifications may have been missed");
         (self.last_version_id, self.confirmation, self.is_quiet) = (None, None, false);
         self.has_own_entries = false;
         self.report(Signal::Gap(reason));
