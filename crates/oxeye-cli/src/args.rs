@@ -1,17 +1,14 @@
 //! The arguments. Each command's own flags are declared next to its code.
 
-mod connection;
-pub(crate) mod values;
-
 use anyhow::Result;
 use clap::error::ErrorKind;
 use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
 use clap_complete::Shell;
 
-pub(crate) use self::connection::{Connection, read_setting};
-use crate::exit::wrong_usage;
+use crate::exit::{self, wrong_usage};
 use crate::logs::Logs;
+use crate::options::{self, Connection, values};
 use crate::{lock, perf, records, serve, transfer, watch};
 
 /// A client and a single-node server for Oxia, the sharded metadata store
@@ -51,6 +48,11 @@ pub(crate) enum Command {
     /// It writes nothing. Each step may take 5s, unless --request-timeout is given.
     #[command(after_help = "Example:\n  oxeye doctor -a tls://oxia.example:6648 --tls-ca ca.pem")]
     Doctor,
+    /// Exit with 0 if every shard has a leader that answers; for probes
+    ///
+    /// It writes nothing, and takes up to 5s unless --request-timeout is given.
+    #[command(after_help = "Example:\n  oxeye health -a oxia.example:6648")]
+    Health,
     Perf(perf::Perf),
     /// Print the completion script for a shell
     #[command(after_help = "Example:\n  source <(oxeye completions bash)")]
@@ -69,12 +71,8 @@ pub(crate) enum Command {
 
 #[derive(Subcommand)]
 pub(crate) enum ClientCommand {
-    Put(records::Put),
-    Get(records::Get),
-    Delete(records::Delete),
-    DeleteRange(records::DeleteRange),
-    List(records::List),
-    RangeScan(records::RangeScan),
+    #[command(flatten)]
+    Records(records::Command),
     #[command(visible_alias = "watch")]
     Notifications(watch::Notifications),
     SequenceUpdates(watch::SequenceUpdates),
@@ -82,6 +80,12 @@ pub(crate) enum ClientCommand {
     Lock(lock::Lock),
     Export(transfer::Export),
     Import(transfer::Import),
+    Copy(Box<transfer::Copy>),
+    /// Type the commands on records at a prompt, on one connection
+    ///
+    /// Tab completes commands, flags and keys. Without a terminal, it runs the lines of stdin.
+    #[command(after_help = "Example:\n  oxeye shell -a oxia.example:6648")]
+    Shell,
     /// Print the shards, with their hash ranges and leaders
     #[command(after_help = "Example:\n  oxeye shards --json")]
     Shards,
@@ -113,7 +117,7 @@ fn command() -> clap::Command {
 
 /// The global options that mean nothing to `serve`.
 fn client_options() -> Vec<Arg> {
-    let is_for_clients = |arg: &&Arg| arg.get_help_heading() == Some(connection::HEADING);
+    let is_for_clients = |arg: &&Arg| arg.get_help_heading() == Some(options::HEADING);
     Cli::command().get_arguments().filter(is_for_clients).cloned().collect()
 }
 
@@ -138,16 +142,11 @@ fn with_valued_switches(command: clap::Command) -> clap::Command {
     command.mut_args(valued).mut_subcommands(with_valued_switches)
 }
 
-/// Keeps the cause and the tips of an error, and drops the usage.
 fn one_line(error: clap::Error) -> anyhow::Error {
     if !error.use_stderr() || error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand {
         error.exit();
     }
-    let text = error.to_string();
-    let parts = (text.trim_start_matches("error: ").split("\n\n"))
-        .take_while(|part| !part.starts_with("Usage:") && !part.starts_with("For more"))
-        .map(|part| part.split_whitespace().collect::<Vec<_>>().join(" "));
-    wrong_usage(format_args!("{}; see --help", parts.collect::<Vec<_>>().join("; ")))
+    exit::one_line(error)
 }
 
 #[cfg(test)]

@@ -3,13 +3,16 @@
 mod args;
 mod doctor;
 mod exit;
+mod health;
 mod lock;
 mod logs;
+mod options;
 mod output;
 mod perf;
 mod records;
 mod serve;
 mod shards;
+mod shell;
 mod stop;
 mod transfer;
 mod watch;
@@ -18,24 +21,37 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 
-use crate::args::{Cli, ClientCommand, Command, Connection};
-use crate::output::Output;
+use crate::args::{Cli, ClientCommand, Command};
+use crate::exit::Quietly;
+use crate::options::Connection;
+use crate::output::{Output, tell};
 use crate::stop::Stop;
 
 fn main() -> ExitCode {
-    exit::status(args::parse().and_then(|cli| {
-        let mut runtime = tokio::runtime::Builder::new_multi_thread();
-        if !matches!(cli.command, Command::Serve(_) | Command::Perf(_)) {
-            runtime.worker_threads(1);
-        }
-        // The command runs on this thread and the client on the workers, so a reader that holds up
-        // stdout holds up no heartbeat.
-        let runtime = runtime.enable_all().build()?;
-        let outcome = runtime.block_on(run(cli));
-        // A read of stdin may still be waiting.
-        runtime.shutdown_background();
-        outcome
-    }))
+    let Err(error) = start() else { return ExitCode::SUCCESS };
+    if let Some(Quietly(status)) = error.downcast_ref() {
+        return (*status).into();
+    }
+    tell("Error", format_args!("{error:#}"));
+    exit::status_for(&error).into()
+}
+
+fn start() -> Result<()> {
+    #[cfg(unix)]
+    if let Some(outcome) = lock::run_helper() {
+        return outcome;
+    }
+    let (cli, mut runtime) = (args::parse()?, tokio::runtime::Builder::new_multi_thread());
+    if !matches!(cli.command, Command::Serve(_) | Command::Perf(_)) {
+        runtime.worker_threads(1);
+    }
+    // The command runs on this thread and the client on the workers, so a reader that holds up
+    // stdout holds up no heartbeat.
+    let runtime = runtime.enable_all().build()?;
+    let outcome = runtime.block_on(run(cli));
+    // A read of stdin may still be waiting.
+    runtime.shutdown_background();
+    outcome
 }
 
 async fn run(cli: Cli) -> Result<()> {
@@ -49,6 +65,7 @@ async fn run(cli: Cli) -> Result<()> {
         Command::Serve(serve) => serve.run(&connection, out, stop).await,
         Command::Directory(command) => stop.interrupts(command.run(out)).await,
         Command::Doctor => stop.interrupts(doctor::run(&connection, out)).await,
+        Command::Health => stop.interrupts(health::run(&connection, out)).await,
         Command::Perf(perf) => perf.run(&connection, out, stop).await,
         Command::Completions { shell } => out.bytes(&args::completions(shell)),
     };
@@ -61,23 +78,20 @@ async fn run_client(
     out: &mut Output,
     stop: &Stop,
 ) -> Result<()> {
-    if let ClientCommand::Put(put) = &command {
-        put.check()?;
+    if let ClientCommand::Records(command) = &command {
+        command.check()?;
     }
     let client = &stop.interrupts(logs::hushed(connection.builder()?.connect())).await?;
     let outcome = match command {
-        ClientCommand::Put(put) => stop.interrupts(put.run(client, out)).await,
-        ClientCommand::Get(get) => stop.interrupts(get.run(client, out)).await,
-        ClientCommand::Delete(delete) => stop.interrupts(delete.run(client)).await,
-        ClientCommand::DeleteRange(delete) => stop.interrupts(delete.run(client)).await,
-        ClientCommand::List(list) => stop.interrupts(list.run(client, out)).await,
-        ClientCommand::RangeScan(scan) => stop.interrupts(scan.run(client, out)).await,
+        ClientCommand::Records(command) => stop.interrupts(command.run(client, out)).await,
         ClientCommand::Notifications(watch) => watch.run(client, out, stop).await,
         ClientCommand::SequenceUpdates(watch) => stop.ends(watch.run(client, out)).await,
         ClientCommand::Mirror(mirror) => stop.ends(mirror.run(client, out)).await,
-        ClientCommand::Lock(lock) => lock.run(client, stop).await,
+        ClientCommand::Lock(lock) => lock.run(client, connection.session_timeout, stop).await,
         ClientCommand::Export(export) => stop.interrupts(export.run(client, out)).await,
         ClientCommand::Import(import) => import.run(client, stop).await,
+        ClientCommand::Copy(copy) => copy.run(client, connection, out, stop).await,
+        ClientCommand::Shell => shell::run(client, out, stop).await,
         ClientCommand::Shards => shards::run(client, out),
     };
     client.close().await;

@@ -9,10 +9,8 @@ use tokio::sync::watch;
 use crate::exit::Quietly;
 use crate::output;
 
-const SIGHUP: i32 = 1;
-const SIGINT: i32 = 2;
-const SIGQUIT: i32 = 3;
-pub(crate) const SIGTERM: i32 = 15;
+pub(crate) const SIGINT: i32 = 2;
+const SIGTERM: i32 = 15;
 
 /// How long after a signal a write to stdout may hold up the end.
 const STUCK: Duration = Duration::from_secs(1);
@@ -31,10 +29,13 @@ impl Stop {
         Ok(stop)
     }
 
-    /// Takes over SIGHUP and SIGQUIT too, unless the program was started to ignore them.
-    pub(crate) fn also_on_hangup_and_quit(&self) -> io::Result<()> {
-        let mut fatal = [SIGHUP, SIGQUIT].into_iter().filter(|&number| !is_ignored(number));
-        fatal.try_for_each(|number| self.listen(number))
+    pub(crate) fn has_come(&self) -> bool {
+        self.0.borrow().is_some()
+    }
+
+    /// Goes on as if `signal` had not come, and says whether it had.
+    pub(crate) fn forget(&self, signal: i32) -> bool {
+        self.0.send_if_modified(|last| last.take_if(|last| *last == signal).is_some())
     }
 
     /// Waits for a signal, unless one has come already.
@@ -65,11 +66,11 @@ impl Stop {
 
     /// A command that waits for its reader cannot look for signals.
     async fn exit_if_stuck(self) {
-        let signal = self.signalled().await;
         loop {
+            let signal = self.signalled().await;
             let write = output::write_in_progress();
             tokio::time::sleep(STUCK).await;
-            if write.is_some() && write == output::write_in_progress() {
+            if self.has_come() && write.is_some() && write == output::write_in_progress() {
                 std::process::exit(Quietly::signalled(signal).0.into());
             }
         }
@@ -78,6 +79,13 @@ impl Stop {
 
 #[cfg(unix)]
 impl Stop {
+    /// Takes over SIGUSR1, and waits for it.
+    pub(crate) fn on_user_signal(&self) -> io::Result<impl Future<Output = ()> + use<>> {
+        let mut signals =
+            tokio::signal::unix::signal(tokio::signal::unix::SignalKind::user_defined1())?;
+        Ok(async move { signals.recv().await.unwrap_or_default() })
+    }
+
     fn listen(&self, number: i32) -> io::Result<()> {
         use tokio::signal::unix::{SignalKind, signal};
         let (mut signals, sender) = (signal(SignalKind::from_raw(number))?, self.0.clone());
@@ -93,6 +101,10 @@ impl Stop {
 /// Of the signals, Windows has only Ctrl-C.
 #[cfg(windows)]
 impl Stop {
+    pub(crate) fn on_user_signal(&self) -> io::Result<impl Future<Output = ()> + use<>> {
+        Ok(std::future::pending())
+    }
+
     fn listen(&self, number: i32) -> io::Result<()> {
         if number == SIGINT {
             let (mut signals, sender) = (tokio::signal::windows::ctrl_c()?, self.0.clone());
@@ -104,12 +116,4 @@ impl Stop {
         }
         Ok(())
     }
-}
-
-/// Whether the signal is ignored, as SIGHUP is under `nohup`. Only Linux tells without unsafe code.
-fn is_ignored(number: i32) -> bool {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let mask = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
-    mask.and_then(|mask| u128::from_str_radix(mask.trim(), 16).ok())
-        .is_some_and(|mask| mask & (1 << (number - 1)) != 0)
 }

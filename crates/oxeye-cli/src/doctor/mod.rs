@@ -14,8 +14,8 @@ use tokio::net::TcpStream;
 use self::advice::{Path, Step, diagnose};
 use self::dialler::{Dial, Dialler};
 use self::report::{Finding, Report};
-use crate::args::Connection;
 use crate::logs;
+use crate::options::Connection;
 use crate::output::Output;
 
 const PATIENCE: Duration = Duration::from_secs(5);

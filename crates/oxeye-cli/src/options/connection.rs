@@ -7,16 +7,16 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
-use oxeye::{Client, ClientBuilder, Tls, Token};
+use oxeye::{Client, ClientBuilder, KeyOrder, Tls, Token};
 
-use super::values::{Interval, Maybe, duration, interval, pair};
+use super::values::{Interval, Maybe, duration, interval, key_order, pair};
 use crate::exit::wrong_usage;
 
-pub(super) const HEADING: &str = "Connection";
+pub(crate) const HEADING: &str = "Connection";
 const SECURITY: &str = "Security";
 const MAX_SETTING_BYTES: u64 = 4 << 20;
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 #[command(next_help_heading = HEADING)]
 pub(crate) struct Connection {
     /// host, host:port, tls://host:port or oxia://host:port/namespace; several are separated by commas
@@ -36,7 +36,7 @@ pub(crate) struct Connection {
     /// How long a lock outlives a holder that has gone silent
     #[arg(long, global = true, value_name = "DURATION", value_parser = duration)]
     #[arg(default_value = "15s")]
-    session_timeout: Duration,
+    pub(crate) session_timeout: Duration,
     /// The longest that one call of a subscription lives before it is renewed, or `off`
     #[arg(long, global = true, value_name = "DURATION", value_parser = interval)]
     #[arg(default_value = "10m")]
@@ -44,6 +44,9 @@ pub(crate) struct Connection {
     /// How long a quiet subscription goes unchecked, or `off` [default: 5s]
     #[arg(long, global = true, value_name = "DURATION", value_parser = interval)]
     liveness_interval: Option<Interval>,
+    /// The namespace's key order, where the server cannot be asked: hierarchical or natural
+    #[arg(long, global = true, value_name = "ORDER", value_parser = key_order)]
+    key_order: Option<KeyOrder>,
     /// Name this address in every call, instead of the one that is dialled
     #[arg(long, global = true, value_name = "HOST:PORT")]
     pub(crate) authority: Option<String>,
@@ -84,6 +87,7 @@ impl Connection {
             .session_timeout(self.session_timeout)
             .maybe(self.request_timeout, ClientBuilder::request_timeout)
             .maybe(self.authority.as_ref(), ClientBuilder::authority)
+            .maybe(self.key_order, ClientBuilder::key_order)
             .maybe(self.token()?, ClientBuilder::token)
             .maybe(self.tls()?, ClientBuilder::tls);
         builder = match self.subscription_max_age {
@@ -134,6 +138,67 @@ impl Connection {
                 .maybe(identity, |tls, (chain, key)| tls.identity_files(chain, key))
                 .maybe(name, Tls::server_name)
         }))
+    }
+}
+
+/// A second server. It gets none of the first one's credentials.
+#[derive(Args)]
+#[command(next_help_heading = "Target")]
+pub(crate) struct Target {
+    /// The target's address, in the forms of --service-address
+    #[arg(long, value_name = "ADDRESS")]
+    pub(crate) to: String,
+    /// The target's namespace [default: the one in an oxia:// address, or the source's]
+    #[arg(long, value_name = "NAME")]
+    to_namespace: Option<String>,
+    /// As --auth-token, for the target
+    #[arg(long, value_name = "TOKEN")]
+    to_auth_token: Option<String>,
+    /// As --auth-token-file
+    #[arg(long, value_name = "FILE")]
+    to_auth_token_file: Option<PathBuf>,
+    /// As --tls-ca
+    #[arg(long, value_name = "FILE")]
+    to_tls_ca: Option<PathBuf>,
+    /// As --tls-cert
+    #[arg(long, value_name = "FILE")]
+    to_tls_cert: Option<PathBuf>,
+    /// As --tls-key
+    #[arg(long, value_name = "FILE")]
+    to_tls_key: Option<PathBuf>,
+    /// As --tls-server-name
+    #[arg(long, value_name = "NAME")]
+    to_tls_server_name: Option<String>,
+    /// As --authority
+    #[arg(long, value_name = "HOST:PORT")]
+    to_authority: Option<String>,
+    /// As --map-leader
+    #[arg(long, value_name = "ADVERTISED=REACHABLE", value_parser = pair)]
+    to_map_leader: Vec<(String, String)>,
+    /// As --key-order
+    #[arg(long, value_name = "ORDER", value_parser = key_order)]
+    to_key_order: Option<KeyOrder>,
+}
+
+impl Target {
+    /// A builder with the timeouts of `source`, whose `namespace` is the default.
+    pub(crate) fn builder(&self, source: &Connection, namespace: &str) -> Result<ClientBuilder> {
+        let address = self.to.trim().trim_end_matches('/').to_ascii_lowercase();
+        let names_one = address.strip_prefix("oxia://").is_some_and(|rest| rest.contains('/'));
+        let target = Connection {
+            namespace: self.to_namespace.clone().or((!names_one).then(|| namespace.into())),
+            auth_token: self.to_auth_token.clone(),
+            auth_token_file: self.to_auth_token_file.clone(),
+            tls_ca: self.to_tls_ca.clone(),
+            tls_cert: self.to_tls_cert.clone(),
+            tls_key: self.to_tls_key.clone(),
+            tls_server_name: self.to_tls_server_name.clone(),
+            authority: self.to_authority.clone(),
+            map_leader: self.to_map_leader.clone(),
+            key_order: self.to_key_order,
+            ..source.clone()
+        };
+        target.builder_for(&self.to)
     }
 }
 

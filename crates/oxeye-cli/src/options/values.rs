@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use clap::builder::{BoolishValueParser, OsStringValueParser, TypedValueParser};
 use clap::{Arg, Args};
-use oxeye::Key;
+use oxeye::{Key, KeyOrder};
 
 /// A key with the argument's exact bytes.
 pub(crate) fn key() -> impl TypedValueParser<Value = Key> {
@@ -25,6 +25,14 @@ pub(crate) fn duration(text: &str) -> Result<Duration, &'static str> {
     (text.trim().to_ascii_lowercase().parse::<jiff::SignedDuration>().ok())
         .and_then(|duration| duration.try_into().ok())
         .ok_or("write a duration with its unit, like 500ms, 2s or 1h30m")
+}
+
+pub(crate) fn key_order(text: &str) -> Result<KeyOrder, &'static str> {
+    match &*text.to_ascii_lowercase() {
+        "hierarchical" => Ok(KeyOrder::Hierarchical),
+        "natural" => Ok(KeyOrder::Natural),
+        _ => Err("it is `hierarchical` or `natural`"),
+    }
 }
 
 /// A duration, or none for `off`.

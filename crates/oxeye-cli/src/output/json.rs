@@ -29,21 +29,21 @@ impl Serialize for Field<'_> {
 #[derive(Serialize)]
 pub(crate) struct RecordLine<'a> {
     #[serde(flatten)]
-    key: Field<'a>,
+    pub(crate) key: Field<'a>,
     #[serde(flatten)]
-    value: Option<Field<'a>>,
-    version_id: i64,
-    created_timestamp: jiff::Timestamp,
-    modified_timestamp: jiff::Timestamp,
-    modifications_count: i64,
-    ephemeral: bool,
+    pub(crate) value: Option<Field<'a>>,
+    pub(crate) version_id: i64,
+    pub(crate) created_timestamp: jiff::Timestamp,
+    pub(crate) modified_timestamp: jiff::Timestamp,
+    pub(crate) modifications_count: i64,
+    pub(crate) ephemeral: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
-    session_id: Option<i64>,
+    pub(crate) session_id: Option<i64>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    client_identity: Option<&'a str>,
+    pub(crate) client_identity: Option<&'a str>,
     #[serde(flatten)]
-    index_key: Option<Field<'a>>,
-    shard: i64,
+    pub(crate) index_key: Option<Field<'a>>,
+    pub(crate) shard: i64,
 }
 
 impl<'a> RecordLine<'a> {

@@ -2,6 +2,7 @@
 
 pub(crate) mod json;
 mod pipe;
+mod reader;
 
 use std::fmt::Display;
 use std::io::{self, BufWriter, IsTerminal, Write};
@@ -12,6 +13,7 @@ use oxeye::Value;
 use serde::Serialize;
 
 pub(crate) use self::pipe::{closed, write_in_progress};
+pub(crate) use self::reader::Reader;
 use crate::exit::Quietly;
 
 pub(crate) struct Output {
@@ -85,6 +87,13 @@ impl Output {
         self.stdout.flush().map_err(failure)
     }
 
+    /// If stdout is a file, makes what has been flushed durable.
+    pub(crate) fn sync(&self) {
+        // Nothing else can be synced, and says so.
+        #[cfg(unix)]
+        let _ = rustix::fs::fsync(io::stdout());
+    }
+
     /// Waits for the next item of a stream. What was written is sent first if that takes time, so
     /// lines are neither held back nor sent one by one.
     pub(crate) async fn flush_while<T>(&mut self, next: impl Future<Output = T>) -> Result<T> {
@@ -109,4 +118,9 @@ fn failure(error: io::Error) -> Error {
 pub(crate) fn tell(label: &str, message: impl Display) {
     // With stderr gone there is nobody left to tell.
     let _ = writeln!(io::stderr(), "{label}: {}", Value::from(message.to_string()));
+}
+
+/// `1 record`, `2 records`.
+pub(crate) fn records(count: u64) -> String {
+    format!("{count} record{}", if count == 1 { "" } else { "s" })
 }

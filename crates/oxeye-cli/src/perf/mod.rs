@@ -14,9 +14,9 @@ use tokio::time::{Instant, interval_at};
 
 use self::load::Load;
 use self::stats::Stats;
-use crate::args::Connection;
-use crate::args::values::duration;
 use crate::logs::hushed;
+use crate::options::Connection;
+use crate::options::values::duration;
 use crate::output::{Output, tell};
 use crate::stop::Stop;
 

@@ -5,8 +5,8 @@ use clap::{Args, ValueEnum};
 use oxeye::{Client, Key, Scan};
 
 use super::print::Style;
-use crate::args::values::{Maybe, Partition, key, non_empty};
 use crate::exit::wrong_usage;
+use crate::options::values::{Maybe, Partition, key, non_empty};
 use crate::output::Output;
 use crate::output::json::Field;
 

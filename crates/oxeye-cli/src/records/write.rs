@@ -7,8 +7,8 @@ use oxeye::{Client, ErrorKind, Key, MAX_WRITE_BYTES, Value};
 use tokio::io::AsyncReadExt;
 
 use super::print::version_line;
-use crate::args::values::{Maybe, Partition, key, pair};
 use crate::exit::wrong_usage;
+use crate::options::values::{Maybe, Partition, key, pair};
 use crate::output::Output;
 use crate::output::json::RecordLine;
 
@@ -30,7 +30,7 @@ pub(crate) struct Put {
     value: Option<Key>,
     /// Read the value from stdin
     #[arg(short = 'c', long)]
-    std_in: bool,
+    pub(super) std_in: bool,
     #[command(flatten)]
     condition: Condition,
     /// Fail if the record exists
@@ -61,7 +61,6 @@ impl Condition {
 }
 
 impl Put {
-    /// Needs no server, so it is asked before there is a connection.
     pub(crate) fn check(&self) -> Result<()> {
         match (&self.value, self.std_in) {
             (None, false) => Err(wrong_usage("no value provided: give VALUE or --std-in")),

@@ -9,7 +9,6 @@ use serde::Serialize;
 use tokio::task::spawn_blocking;
 
 use crate::output::Output;
-use crate::transfer;
 
 #[derive(Subcommand)]
 pub(crate) enum DirectoryCommand {
@@ -90,7 +89,7 @@ fn print(report: &Report, verb: &str, out: &mut Output) -> Result<()> {
     match records {
         Some(count) => out.line(format_args!(
             "{verb} {} in {}",
-            transfer::records(*count),
+            crate::output::records(*count),
             namespaces.join(",")
         )),
         None => out.line("checked a directory of format 1"),

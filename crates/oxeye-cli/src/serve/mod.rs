@@ -12,9 +12,9 @@ use oxeye_server::{Builder, ErrorKind, KeyOrder, Server};
 use tokio_util::task::AbortOnDropHandle;
 
 pub(crate) use self::directory::DirectoryCommand;
-use crate::args::values::{Maybe, duration, switch};
-use crate::args::{Connection, read_setting};
 use crate::exit::wrong_usage;
+use crate::options::values::{Maybe, duration, switch};
+use crate::options::{Connection, read_setting};
 use crate::output::{Output, tell};
 use crate::stop::Stop;
 

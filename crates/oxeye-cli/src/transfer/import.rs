@@ -3,18 +3,15 @@
 use std::collections::VecDeque;
 use std::path::PathBuf;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 use futures_util::FutureExt;
-use oxeye::{Client, Key, Put, PutResult, Reply, Shard};
+use oxeye::{Client, PutResult, Reply};
 
-use super::format::Entry;
-use super::placement::{Placement, Tally, Twins, destination, place};
-use super::records;
-use super::source::Source;
-use crate::args::values::{Maybe, Partition};
+use super::input::{Input, Lines};
+use super::placement::{Choice, Placer, Rehearsal};
 use crate::exit::Quietly;
-use crate::output::tell;
+use crate::output::{records, tell};
 use crate::stop::Stop;
 
 /// With the next, it bounds the memory. One record may be larger on its own.
@@ -23,9 +20,9 @@ const MAX_UNANSWERED_BYTES: usize = 8 << 20;
 
 /// Write the records of a JSON Lines file, over any with the same keys
 ///
-/// A line needs only "key" and "value". Exported records keep their shard where the layout allows;
-/// otherwise they are routed by key, with a warning about those that a partition key had placed.
-/// Ephemeral records are skipped. It stops at the first bad line, and can safely be run again.
+/// A line needs only "key" and "value". All input is checked first: nothing is written if a line is
+/// bad, an export is cut short, or a record's shard cannot be known. Ephemeral records are skipped.
+/// It can safely be run again.
 #[derive(Args)]
 #[command(after_help = r#"Examples:
   oxeye import backup.jsonl
@@ -35,64 +32,93 @@ const MAX_UNANSWERED_BYTES: usize = 8 << 20;
 pub(crate) struct Import {
     /// The file; without one, or with `-`, stdin
     file: Option<PathBuf>,
-    /// Read the file and print the warnings, but write nothing
+    /// Check the file, but write nothing
     #[arg(long)]
     dry_run: bool,
+    /// Take an export that lacks its last line, or input without any record
+    #[arg(long)]
+    allow_incomplete: bool,
     #[command(flatten)]
-    partition: Partition,
+    choice: Choice,
 }
 
 impl Import {
     pub(crate) async fn run(self, client: &Client, stop: &Stop) -> Result<()> {
-        let mut source = stop.interrupts(Source::open(self.file.as_deref())).await?;
-        let mut writer = Writer::new(client, self.dry_run);
-        let reading = stop.interrupts(self.copy(&mut source, &mut writer)).await;
-        let (line, unfinished) = (source.line, source.unfinished > 0);
-        drop(source);
-        // Whatever ended the reading, the answers tell what was written.
-        writer.settle_all().await;
-        let Writer { written, tally, failure, .. } = writer;
-        tally.tell();
-        let so_far = match self.dry_run {
-            true => "nothing was written".into(),
-            false => format!("{} written", records(written)),
+        let preparing = async {
+            let mut input = Input::open(self.file.as_deref()).await?;
+            let mut placer = Placer::new(client, &self.choice).await?;
+            let checked = self.check(input.lines("checking")?, &mut placer).await;
+            Ok((checked.context("nothing was written")?, input, placer))
         };
-        if let Some((line, error)) = failure {
+        let (rehearsal, mut input, placer) = stop.interrupts(preparing).await?;
+        if self.dry_run {
+            rehearsal.tell();
+            tell("would import", records(rehearsal.records));
+            return Ok(());
+        }
+        let (mut lines, mut writer) = (input.lines("writing")?, Writer::new(placer));
+        let writing = stop.interrupts(writer.write_all(&mut lines)).await;
+        // Whatever ended that, the answers tell what was written.
+        while writer.settle_oldest().await {}
+        let (line, so_far) = (lines.number, format!("{} written", records(writer.written)));
+        drop(lines);
+        if let Some((line, error)) = writer.failure {
             bail!("line {line}: {error}; {so_far}: all before that line, and any others after it");
         }
-        match reading {
+        match writing {
             Err(error) if error.is::<Quietly>() => {
-                tell("stopped", format_args!("before line {line}; {so_far}"));
+                tell("stopped", format_args!("at line {line}; {so_far}"));
                 return Err(error);
             }
-            Err(error) if self.dry_run => bail!("line {line}: {error:#}; {so_far}"),
             Err(error) => bail!("line {line}: {error:#}; {so_far}, all before that line"),
             Ok(()) => {}
         }
-        if written == 0 {
-            tell(
-                "warning",
-                "the input has no records to write; a failed export leaves such a file",
-            );
-        }
-        if unfinished {
-            tell(
-                "warning",
-                "the export's last line is missing: the file was cut short or filtered",
-            );
-        }
-        tell(if self.dry_run { "would import" } else { "imported" }, records(written));
+        ensure!(writer.written == rehearsal.records, "the file changed meanwhile; {so_far}");
+        rehearsal.tell();
+        tell("imported", records(writer.written));
         Ok(())
     }
 
-    async fn copy(&self, source: &mut Source, writer: &mut Writer<'_>) -> Result<()> {
-        let flag = self.partition.key();
-        while writer.make_room().await
-            && let Some(entry) = source.next().await?
+    async fn check(&self, mut lines: Lines<'_>, placer: &mut Placer) -> Result<Rehearsal> {
+        let (mut rehearsal, mut is_empty) = (Rehearsal::default(), true);
+        // The line that began the present export, and its records so far.
+        let (mut begun, mut count) = (None, 0);
+        while let Some(line) =
+            lines.next().await.with_context(|| format!("line {}", lines.number))?
         {
-            writer.write(entry, flag.as_ref(), source.line).await?;
+            if line.begins {
+                self.check_ended(begun.replace(lines.number))?;
+                rehearsal.begin_anew();
+                count = 0;
+            }
+            if let Some(item) = &line.item {
+                rehearsal.add(placer, item).with_context(|| format!("line {}", lines.number))?;
+                count += 1;
+            }
+            is_empty &= line.item.is_none() && !(line.ends && begun.is_some());
+            if line.ends
+                && begun.take().is_some()
+                && let Some(all) = line.records.filter(|all| *all != count)
+            {
+                tell("note", format_args!("an export of {} has {count} here", records(all)));
+            }
         }
-        Ok(())
+        self.check_ended(begun)?;
+        ensure!(
+            !is_empty || self.allow_incomplete,
+            "the input is empty, as a failed export leaves it; --allow-incomplete takes it all the same"
+        );
+        Ok(rehearsal)
+    }
+
+    fn check_ended(&self, begun: Option<u64>) -> Result<()> {
+        match begun.filter(|_| !self.allow_incomplete) {
+            None => Ok(()),
+            Some(line) => bail!(
+                "the export that begins on line {line} is cut short: it lacks its last line; \
+                 --allow-incomplete imports what is there"
+            ),
+        }
     }
 }
 
@@ -102,57 +128,30 @@ struct Sent {
     reply: Reply<PutResult>,
 }
 
-struct Writer<'a> {
-    client: &'a Client,
-    shards: Vec<Shard>,
-    dry_run: bool,
+struct Writer {
+    placer: Placer,
     unanswered: VecDeque<Sent>,
     unanswered_bytes: usize,
     written: u64,
     /// The first write that failed, with its line.
     failure: Option<(u64, oxeye::Error)>,
-    twins: Twins,
-    tally: Tally,
 }
 
-impl<'a> Writer<'a> {
-    fn new(client: &'a Client, dry_run: bool) -> Self {
-        Self {
-            client,
-            shards: client.shards(),
-            dry_run,
-            unanswered: VecDeque::new(),
-            unanswered_bytes: 0,
-            written: 0,
-            failure: None,
-            twins: Twins::default(),
-            tally: Tally::default(),
-        }
+impl Writer {
+    fn new(placer: Placer) -> Self {
+        Self { placer, unanswered: VecDeque::new(), unanswered_bytes: 0, written: 0, failure: None }
     }
 
-    async fn write(&mut self, mut entry: Entry, flag: Option<&Key>, line: u64) -> Result<()> {
-        if entry.ephemeral {
-            self.tally.ephemeral += 1;
-            return Ok(());
+    async fn write_all(&mut self, lines: &mut Lines<'_>) -> Result<()> {
+        while self.make_room().await
+            && let Some(line) = lines.next().await?
+        {
+            let Some(item) = line.item.filter(|item| !item.is_ephemeral) else { continue };
+            let (place, bytes) = (self.placer.place(&item)?, item.bytes());
+            let reply = self.placer.put(&item, &place).repeatable().send().await?;
+            self.unanswered.push_back(Sent { line: lines.number, bytes, reply });
+            self.unanswered_bytes += bytes;
         }
-        let placement = place(&mut entry, flag, &self.shards)?;
-        self.twins.check(&entry, destination(&entry, placement, &self.shards), line)?;
-        self.tally.count(placement, &entry.key, line);
-        if self.dry_run {
-            self.written += 1;
-            return Ok(());
-        }
-        let bytes = entry.key.len() + entry.value.len();
-        let put = self.client.put(entry.key, entry.value).repeatable();
-        let put = match placement {
-            Placement::Pinned(shard) => put.shard(shard),
-            _ => put.maybe(entry.partition_key, Put::partition_key),
-        };
-        let put =
-            entry.indexes.into_iter().fold(put, |put, index| put.index(index.name, index.key));
-        let reply = put.send().await?;
-        self.unanswered.push_back(Sent { line, bytes, reply });
-        self.unanswered_bytes += bytes;
         Ok(())
     }
 
@@ -166,10 +165,6 @@ impl<'a> Writer<'a> {
             self.settle_oldest().await;
         }
         self.failure.is_none()
-    }
-
-    async fn settle_all(&mut self) {
-        while self.settle_oldest().await {}
     }
 
     /// Returns whether there was a write to wait for. It is safe to cancel.

@@ -6,8 +6,8 @@ use oxeye::{Change, Client, Key, Record};
 
 use super::health::HealthLines;
 use super::line::Line;
-use crate::args::values::key;
 use crate::logs::hushed;
+use crate::options::values::key;
 use crate::output::Output;
 use crate::output::json::Field;
 

@@ -1,5 +1,6 @@
 //! The commands that follow a subscription until they are stopped.
 
+mod consumer;
 mod cursor_file;
 mod health;
 mod line;

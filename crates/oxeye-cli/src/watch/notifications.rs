@@ -1,26 +1,29 @@
 //! `notifications`.
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
 use clap::Args;
-use oxeye::{Client, Cursor, Event, Key, NotificationsBuilder};
-use tokio::time::MissedTickBehavior;
+use oxeye::{Client, Event, GapReason, Key, NotificationsBuilder};
+use tokio::time::{Instant, sleep_until};
 
-use super::cursor_file::CursorFile;
+use super::consumer::Consumer;
+use super::cursor_file::{CursorFile, Handled, Position};
 use super::health::HealthLines;
 use super::line::Line;
-use crate::args::values::{Maybe, key};
+use crate::exit::Quietly;
 use crate::logs::hushed;
-use crate::output::Output;
+use crate::options::values::{Maybe, key};
 use crate::output::json::Field;
+use crate::output::{self, Output, Reader, tell};
 use crate::stop::Stop;
 
-/// How often a cursor that has moved is saved. It bounds what is repeated after a kill.
+/// How often a position that has moved is saved. It bounds what is printed again after a kill.
 const SAVE_INTERVAL: Duration = Duration::from_millis(100);
 
-/// Print changes as they happen
+/// Print changes as they happen, or run a command for each
 ///
 /// The first line is `ready`: every later write will be seen. A `gap` line says that changes on a
 /// shard may have been missed, and `unhealthy` that a shard cannot be reached for now.
@@ -28,81 +31,143 @@ const SAVE_INTERVAL: Duration = Duration::from_millis(100);
 #[command(after_help = "\
 Examples:
   oxeye watch --prefix /config/
+  oxeye watch --prefix /jobs/ --cursor-file jobs.cursor -- ./handle-event
   oxeye notifications --json --cursor-file events.cursor >> events.jsonl")]
 pub(crate) struct Notifications {
     /// Only the keys that start with this
     #[arg(long, value_parser = key())]
     prefix: Option<Key>,
-    /// Resume from this file if it exists, and keep the position in it
+    /// Resume from this file if it exists, and keep the position of what was handled in it
     #[arg(long, value_name = "FILE")]
     cursor_file: Option<PathBuf>,
-}
-
-/// The position after the last event that has reached stdout, and where it is kept.
-struct Progress {
-    file: Option<CursorFile>,
-    printed: Option<Cursor>,
-}
-
-impl Progress {
-    fn advance(&mut self, events: &oxeye::Notifications) {
-        self.printed = self.file.is_some().then(|| events.cursor());
-    }
-
-    fn save(&mut self) -> Result<()> {
-        let both = self.file.as_mut().zip(self.printed.as_ref());
-        both.map_or(Ok(()), |(file, cursor)| file.save(cursor))
-    }
+    /// Run this for each event and gap, with its JSON line on stdin; a failure ends the watch
+    #[arg(last = true)]
+    command: Vec<OsString>,
 }
 
 impl Notifications {
     pub(crate) async fn run(self, client: &Client, out: &mut Output, stop: &Stop) -> Result<()> {
         let file =
             self.cursor_file.map(|path| CursorFile::open(&path, client.namespace())).transpose()?;
+        let saved = file.as_ref().and_then(|file| file.saved.clone());
         let subscription = (client.notifications())
             .maybe(self.prefix, NotificationsBuilder::prefix)
-            .maybe(file.as_ref().and_then(|file| file.saved.clone()), NotificationsBuilder::resume);
-        let mut progress = Progress { file, printed: None };
-        let outcome = stop.ends(follow(subscription, &mut progress, out)).await;
-        progress.save().and(outcome)
+            .maybe(saved.as_ref().map(|it| it.cursor.clone()), NotificationsBuilder::resume);
+        let events = tokio::select! {
+            biased;
+            _ = stop.signalled() => return Ok(()),
+            events = hushed(subscription) => events?,
+        };
+        let consumer = match Reader::of_stdout().filter(|_| file.is_some()) {
+            _ if !self.command.is_empty() => Consumer::Command(self.command),
+            reader => reader.map_or(Consumer::Output, Consumer::Reader),
+        };
+        let begun = saved.map(|saved| saved.begun).unwrap_or_default();
+        let (position, next_save) = (Position { cursor: events.cursor(), begun }, Instant::now());
+        let mut watch = Watch { events, consumer, file, position, next_save, out, stop };
+        watch.begin().await?;
+        let outcome = watch.follow().await;
+        watch.save().and(outcome)
     }
 }
 
-/// It can be cancelled only between batches, so a clean stop leaves none half printed.
-async fn follow(
-    subscription: NotificationsBuilder,
-    progress: &mut Progress,
-    out: &mut Output,
-) -> Result<()> {
-    let mut events = hushed(subscription).await?;
-    // `ready` must hold even if the process is killed right after it.
-    progress.advance(&events);
-    progress.save()?;
-    Line::new("ready").print(out)?;
-    out.flush()?;
+struct Watch<'a> {
+    events: oxeye::Notifications,
+    consumer: Consumer,
+    file: Option<CursorFile>,
+    /// After the last event that has been handled.
+    position: Position,
+    next_save: Instant,
+    out: &'a mut Output,
+    stop: &'a Stop,
+}
 
-    let mut health = HealthLines::new(events.watch_status());
-    let mut saves = tokio::time::interval(SAVE_INTERVAL);
-    saves.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    loop {
-        tokio::select! {
-            biased;
-            () = health.changed() => health.print(out)?,
-            _ = saves.tick(), if progress.file.is_some() => {
-                // Batches that the prefix leaves out move the cursor too.
-                progress.advance(&events);
-                progress.save()?;
-                saves.reset();
-            }
-            batch = events.next_batch() => {
-                let Some(batch) = batch? else { return Ok(()) };
-                batch.iter().try_for_each(|event| line(event)?.print(out))?;
-                out.flush()?;
-                progress.advance(&events);
+impl Watch<'_> {
+    async fn begin(&mut self) -> Result<()> {
+        // Somebody may have made the file for us, or it may have lost its cursor.
+        let was_empty = self.file.as_ref().is_some_and(|it| !it.is_new && it.saved.is_none());
+        if !was_empty {
+            // `ready` must hold even if the process is killed right after it.
+            self.save()?;
+        }
+        Line::new("ready").print(self.out)?;
+        if was_empty {
+            tell("note", "the cursor file is empty, so this starts now, with a gap on each shard");
+            self.out.flush()?;
+            for (shard, _) in self.position.cursor.offsets() {
+                let reason = Some(GapReason::Unproved.to_string());
+                let gap = Line { shard: Some(shard), reason, ..Line::new("gap") };
+                self.consumer.handle(&gap, self.out, self.stop).await?;
             }
         }
-        // A backlog must not keep a signal waiting.
-        tokio::task::yield_now().await;
+        self.out.flush()
+    }
+
+    async fn follow(&mut self) -> Result<()> {
+        let mut health = HealthLines::new(self.events.watch_status());
+        let mut closed = std::pin::pin!(output::closed());
+        loop {
+            tokio::select! {
+                biased;
+                _ = self.stop.signalled() => return Ok(()),
+                () = &mut closed => return Ok(()),
+                () = health.changed() => health.print(self.out)?,
+                () = sleep_until(self.next_save), if self.file.is_some() => {
+                    // Batches that the prefix leaves out move the cursor too.
+                    self.position.cursor = self.events.cursor();
+                    self.save()?;
+                }
+                batch = self.events.next_batch() => match batch? {
+                    Some(batch) => self.handle(&batch).await?,
+                    None => return Ok(()),
+                },
+            }
+            // A backlog must not keep a signal waiting.
+            tokio::task::yield_now().await;
+        }
+    }
+
+    async fn handle(&mut self, batch: &[Event]) -> Result<()> {
+        let (shard, is_stepwise) = (batch[0].shard(), !matches!(self.consumer, Consumer::Output));
+        let handled = |count: usize| {
+            let line = serde_json::to_vec(&line(batch.get(count.checked_sub(1)?)?).ok()?).ok()?;
+            Some(Handled { count, hash: xxhash_rust::xxh3::xxh3_64(&line) })
+        };
+        let earlier = self.position.begun.get(&shard).filter(|it| handled(it.count) == Some(**it));
+        for (index, event) in batch.iter().enumerate().skip(earlier.map_or(0, |it| it.count)) {
+            if is_stepwise && self.stop.has_come() {
+                return Err(Quietly(0).into());
+            }
+            self.consumer.handle(&line(event)?, self.out, self.stop).await?;
+            if is_stepwise && index + 1 < batch.len() {
+                self.position.begun.extend(handled(index + 1).map(|handled| (shard, handled)));
+                self.save_if_due()?;
+            }
+        }
+        self.out.flush()?;
+        if self.file.is_some() {
+            self.position.begun.remove(&shard);
+            self.position.cursor = self.events.cursor();
+        }
+        self.save_if_due()
+    }
+
+    /// What a command has done is not done again, even after a kill.
+    fn save_if_due(&mut self) -> Result<()> {
+        let is_due =
+            matches!(self.consumer, Consumer::Command(_)) || self.next_save <= Instant::now();
+        if is_due { self.save() } else { Ok(()) }
+    }
+
+    fn save(&mut self) -> Result<()> {
+        if let Some(file) =
+            self.file.as_mut().filter(|it| it.saved.as_ref() != Some(&self.position))
+        {
+            self.out.sync();
+            file.save(&self.position)?;
+        }
+        self.next_save = Instant::now() + SAVE_INTERVAL;
+        Ok(())
     }
 }
 

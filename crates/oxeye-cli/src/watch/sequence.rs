@@ -6,8 +6,8 @@ use oxeye::{Client, Key, SequenceUpdate};
 
 use super::health::HealthLines;
 use super::line::Line;
-use crate::args::values::key;
 use crate::logs::hushed;
+use crate::options::values::key;
 use crate::output::Output;
 
 /// Print a sequence's highest key, now and as it rises

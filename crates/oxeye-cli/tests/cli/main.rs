@@ -2,16 +2,21 @@
 #![cfg(unix)]
 
 mod connection;
+mod copy;
 mod doctor;
 mod drop_in;
+mod health;
+mod lock;
 mod manual;
+mod mirror;
 mod perf;
-mod recipes;
 mod records;
 mod security;
 mod serve;
+mod shell;
 mod support;
 mod terminal;
 mod transfer;
+mod transfer_files;
 mod usage;
 mod watch;

@@ -47,7 +47,7 @@ async fn a_prefix_selects_every_depth_in_either_key_order() {
         assert_eq!(shell.ok("list --prefix /a/").await, expected);
         for command in ["range-scan", "export"] {
             let records = shell.json(&format!("{command} --prefix /a/")).await;
-            let values = records.iter().map(|record| record["value"].as_str().unwrap());
+            let values = records.iter().filter_map(|record| record["value"].as_str());
             assert!(values.eq(expected.lines()), "{records:?}");
         }
     }

@@ -1,14 +1,19 @@
 //! Runs the binary, and reads what it prints.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
+use std::fs::File;
 use std::path::PathBuf;
 use std::process::Stdio;
 use std::time::Duration;
 
-use oxeye::Client;
-use oxeye_testkit::TestServer;
+use oxeye::{Client, Key, Record, Value};
+use oxeye_testkit::internal::CallsExt;
+use oxeye_testkit::internal::proto::messages::ReadResponse;
+use oxeye_testkit::{Method, Proxy, TestServer};
 pub(crate) use rustix::process::Signal;
 use rustix::process::{Pid, kill_process};
+use rustix::pty::{OpenptFlags, grantpt, openpt, ptsname, unlockpt};
 pub(crate) use serde_json::{Value as Json, json};
 use tempfile::TempDir;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, Lines};
@@ -65,6 +70,7 @@ impl Shell {
         let mut command = Command::new(program);
         command.current_dir(&self.directory).kill_on_drop(true);
         command.env("OXIA_ADDRESS", &self.address).env("TZ", "UTC").env("TERM", "xterm");
+        command.env("XDG_STATE_HOME", self.directory.path());
         command.env_remove("OXIA_NAMESPACE").env_remove("NO_COLOR");
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         command
@@ -234,4 +240,83 @@ impl Running {
 pub(crate) async fn fill(client: &Client, count: usize, value: &str) {
     let puts = (0..count).map(|n| client.put(format!("/fill/{n}"), value).into_future());
     futures_util::future::try_join_all(puts).await.unwrap();
+}
+
+/// Waits for something that signals nothing.
+pub(crate) async fn until(mut condition: impl AsyncFnMut() -> bool) {
+    soon(async {
+        while !condition().await {
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+    })
+    .await
+}
+
+/// All that a program can tell of a permanent record, in any layout of shards.
+pub(crate) type Contents = BTreeMap<(Key, Value, i64), BTreeSet<Key>>;
+
+/// Each record with its modification count, and its keys in the index `i`.
+pub(crate) async fn contents(client: &Client) -> Contents {
+    let of = |record: Record| (record.key, record.value, record.version.modifications);
+    let mut all = Contents::new();
+    for scan in [client.range_scan(), client.range_scan().index("i")] {
+        for record in
+            scan.collect().await.unwrap().into_iter().filter(|it| !it.version.is_ephemeral())
+        {
+            all.entry(of(record.clone())).or_default().extend(record.index_key);
+        }
+    }
+    all
+}
+
+pub(crate) fn behind_a_proxy(server: &TestServer) -> (Proxy, Shell) {
+    let proxy = Proxy::start(server).unwrap();
+    let shell = Shell::at(proxy.address());
+    (proxy, shell)
+}
+
+/// A proxy behind which any server passes for Oxia, which tells no partition keys.
+pub(crate) fn as_oxia(server: &TestServer) -> (Proxy, Shell) {
+    let (proxy, shell) = behind_a_proxy(server);
+    proxy.calls(Method::Read).rewrite(|mut reply: ReadResponse| {
+        reply.gets.iter_mut().for_each(|get| _ = get.value.take_if(|value| *value == "oxeye"));
+        vec![reply]
+    });
+    (proxy, shell)
+}
+
+pub(crate) struct Terminal {
+    screen: tokio::fs::File,
+    device: File,
+}
+
+impl Terminal {
+    pub(crate) fn new() -> Self {
+        let screen = openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY).unwrap();
+        grantpt(&screen).and_then(|()| unlockpt(&screen)).unwrap();
+        let path = ptsname(&screen, Vec::new()).unwrap().into_string().unwrap();
+        let device = File::options().read(true).write(true).open(path).unwrap();
+        Self { screen: File::from(screen).into(), device }
+    }
+
+    pub(crate) fn device(&self) -> File {
+        self.device.try_clone().unwrap()
+    }
+
+    pub(crate) async fn read_through(&mut self, end: &str) -> String {
+        let mut shown = Vec::new();
+        while !shown.ends_with(end.as_bytes()) {
+            shown.push(soon(self.screen.read_u8()).await.unwrap());
+        }
+        String::from_utf8(shown).unwrap()
+    }
+
+    pub(crate) async fn press(&mut self, keys: &str) {
+        self.screen.write_all(keys.as_bytes()).await.unwrap();
+        self.screen.flush().await.unwrap();
+    }
+
+    pub(crate) async fn line(&mut self) -> String {
+        self.read_through("\r\n").await.trim_end().into()
+    }
 }

@@ -1,42 +1,6 @@
 //! What people see, as opposed to scripts.
 
-use std::fs::File;
-
-use rustix::pty::{OpenptFlags, grantpt, openpt, ptsname, unlockpt};
-use tokio::io::AsyncReadExt;
-
 use crate::support::*;
-
-struct Terminal {
-    screen: tokio::fs::File,
-    device: File,
-}
-
-impl Terminal {
-    fn new() -> Self {
-        let screen = openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY).unwrap();
-        grantpt(&screen).and_then(|()| unlockpt(&screen)).unwrap();
-        let path = ptsname(&screen, Vec::new()).unwrap().into_string().unwrap();
-        let device = File::options().read(true).write(true).open(path).unwrap();
-        Self { screen: File::from(screen).into(), device }
-    }
-
-    fn device(&self) -> File {
-        self.device.try_clone().unwrap()
-    }
-
-    async fn read_through(&mut self, end: &str) -> String {
-        let mut shown = Vec::new();
-        while !shown.ends_with(end.as_bytes()) {
-            shown.push(soon(self.screen.read_u8()).await.unwrap());
-        }
-        String::from_utf8(shown).unwrap()
-    }
-
-    async fn line(&mut self) -> String {
-        self.read_through("\r\n").await.trim_end().into()
-    }
-}
 
 #[tokio::test]
 async fn a_terminal_gets_colour_and_no_control_character_from_the_store() {
@@ -75,18 +39,4 @@ async fn progress_is_drawn_only_on_a_terminal() {
         assert!(screen.contains(progress), "{screen:?}");
         assert!(soon(child.wait()).await.unwrap().success());
     }
-}
-
-#[cfg(target_os = "linux")]
-#[tokio::test]
-async fn a_locked_command_can_prompt_on_the_terminal_although_stdin_is_not_one() {
-    use tokio::io::AsyncWriteExt;
-
-    let ((_server, shell), mut terminal) = (stage(1).await, Terminal::new());
-    let script = r#"exec "$0" lock jobs -- sh -c 'read word </dev/tty; echo $word' </dev/null"#;
-    let mut command = shell.program("setsid");
-    command.args(["--ctty", "sh", "-c", script, OXEYE]).stdin(terminal.device());
-    let mut holder = Running::start(&mut command);
-    terminal.screen.write_all(b"secret\n").await.unwrap();
-    assert_eq!(holder.ended().await.quietly(0).text(), "secret\n");
 }

@@ -151,21 +151,131 @@ async fn killed_and_started_under_load_it_misses_nothing() {
     repeats_across_restarts(Signal::KILL).await;
 }
 
-#[tokio::test]
-async fn events_that_stdout_did_not_take_come_again() {
-    let (_server, shell) = stage(1).await;
-    let mut stalled = shell.subscribe("watch --cursor-file c").await;
-    let long_key = "k".repeat(30_000);
-    let client = shell.client().await;
-    for n in 0..10 {
-        client.put(format!("{long_key}{n}"), "").await.unwrap();
+/// Leaves a cursor in `c` and then 50 events, of which most share a batch. Gives their keys.
+async fn backlog(shell: &Shell) -> Vec<Json> {
+    shell.subscribe("watch --cursor-file c").await.stop(Signal::TERM).await.quietly(0);
+    let mut witness = shell.subscribe("watch").await;
+    fill(&shell.client().await, 50, "").await;
+    let mut keys = Vec::new();
+    while keys.len() < 50 {
+        keys.push(witness.json().await["key"].clone());
     }
-    stalled.close_pipe();
-    stalled.ended().await.quietly(0);
-    shell.ok("put /end 1").await;
-    let mut resumed = shell.subscribe("watch --cursor-file c").await;
-    // The pipe took two of them at most.
-    assert!(resumed.json().await["offset"].as_i64() <= Some(2));
+    keys
+}
+
+#[cfg(target_os = "linux")]
+#[tokio::test]
+async fn a_reader_that_dies_loses_nothing_that_it_has_not_read() {
+    let (_server, shell) = stage(1).await;
+    let (keys, mut seen) = (backlog(&shell).await, Vec::new());
+    for _ in 0..5 {
+        let mut pipeline = shell.program("sh");
+        pipeline.args(["-c", r#""$0" watch --json --cursor-file c | head -n 11"#, OXEYE]);
+        let lines = finish(&mut pipeline, b"").await.quietly(0).json();
+        seen.extend(lines[1..].iter().map(|line| line["key"].clone()));
+    }
+    assert_eq!(seen, keys);
+}
+
+#[cfg(target_os = "linux")]
+#[tokio::test]
+async fn so_does_one_behind_a_socket() {
+    use tokio::io::{AsyncBufReadExt, BufReader};
+
+    let (_server, shell) = stage(1).await;
+    let keys = backlog(&shell).await;
+    let (ours, theirs) = tokio::net::UnixStream::pair().unwrap();
+    let theirs = theirs.into_std().unwrap();
+    theirs.set_nonblocking(false).unwrap();
+    let mut watch = Running::start(
+        shell.command("watch --cursor-file c").stdout(std::os::fd::OwnedFd::from(theirs)),
+    );
+    let mut lines = BufReader::new(ours).lines();
+    for _ in 0..11 {
+        soon(lines.next_line()).await.unwrap();
+    }
+    until(async || rustix::io::ioctl_fionread(lines.get_ref().get_ref()).unwrap() > 0).await;
+    drop(lines);
+    watch.ended().await.quietly(0);
+    assert_eq!(shell.subscribe("watch --cursor-file c").await.json().await["key"], keys[10]);
+}
+
+#[tokio::test]
+async fn a_command_handles_each_event_once_and_its_failure_ends_the_watch_before_that_event() {
+    let (_server, shell) = stage(1).await;
+    let keys = backlog(&shell).await;
+    let handle = async |script: &str| {
+        finish(shell.command("watch --json --cursor-file c -- sh -c").arg(script), b"").await
+    };
+    let until_line =
+        |count, end| format!("touch done; [ $(wc -l < done) = {count} ] && {end}; cat >> done");
+    assert_eq!(
+        handle(&until_line(20, "exit 7")).await.quietly(7).json(),
+        [json!({"type": "ready"})]
+    );
+    assert_eq!(handle(&until_line(30, "kill -9 $PPID $$")).await.status, None);
+    shell.run("watch --cursor-file c -- ./missing").await.failed(127, "cannot run ./missing");
+    shell.ok("put /last 1").await;
+    handle(&until_line(50, "exit 1")).await.quietly(1);
+    let done = std::fs::read_to_string(shell.path("done")).unwrap();
+    let done: Vec<_> =
+        done.lines().map(|it| serde_json::from_str::<Json>(it).unwrap()["key"].clone()).collect();
+    assert_eq!(done, keys);
+}
+
+#[tokio::test]
+async fn a_signal_stops_a_command_that_hangs_and_its_event_comes_again() {
+    let (_server, shell) = stage(1).await;
+    let keys = backlog(&shell).await;
+    let mut watch = Running::start(
+        shell.command("watch --cursor-file c -- sh -c").arg("echo up; exec sleep 600"),
+    );
+    assert_eq!([watch.line().await, watch.line().await], ["ready", "up"]);
+    watch.stop(Signal::TERM).await.quietly(0);
+    assert_eq!(shell.subscribe("watch --cursor-file c").await.json().await["key"], keys[0]);
+}
+
+#[tokio::test]
+async fn a_cursor_file_serves_one_process_under_any_of_its_names_and_stays_the_same_file() {
+    let (_server, shell) = stage(16).await;
+    shell.save("mounted", "");
+    std::fs::hard_link(shell.path("mounted"), shell.path("same")).unwrap();
+    std::os::unix::fs::symlink("mounted", shell.path("link")).unwrap();
+    let mut first = shell.subscribe("watch --cursor-file link").await;
+    for name in ["mounted", "same", "link"] {
+        shell
+            .run(&format!("watch --cursor-file {name}"))
+            .await
+            .failed(1, "another process is using it");
+    }
+    for _ in 0..16 {
+        assert_eq!(first.json().await["type"], "gap");
+    }
+    first.stop(Signal::TERM).await.succeeded().told("the cursor file is empty");
+    shell.ok("put /a 1").await;
+    assert_eq!(shell.subscribe("watch --cursor-file same").await.json().await["key"], "/a");
+}
+
+#[tokio::test]
+async fn an_outage_of_many_shards_is_a_few_lines() {
+    let (server, direct) = stage(32).await;
+    let proxy = Proxy::start(&server).unwrap();
+    let shell = Shell::at(proxy.address());
+    let (mut people, mut script) = (shell.start("watch"), shell.subscribe("watch -l error").await);
+    people.line().await;
+    proxy.refuse_connections();
+    proxy.close_connections();
+    for _ in 0..32 {
+        assert_eq!(script.json().await["type"], "unhealthy");
+    }
+    proxy.accept_connections().unwrap();
+    direct.ok("put /after 1").await;
+    let mut lines = 0;
+    while !people.line().await.contains("/after") {
+        lines += 1;
+    }
+    let ended = people.stop(Signal::TERM).await.succeeded();
+    assert!(lines + ended.text().lines().count() + ended.stderr.lines().count() <= 14, "{ended:?}");
 }
 
 #[tokio::test]
@@ -179,7 +289,6 @@ async fn an_unusable_cursor_is_refused_by_name_and_left_as_it_is() {
         (good[..good.len() / 2].to_owned(), "damaged"),
         (good.replace(":-1:", ":7:"), "damaged"),
         (good.replace("cursor 1", "cursor 2"), "format 2"),
-        (String::new(), "empty"),
         ("my notes".into(), "not an oxeye cursor"),
         (foreign, "namespace \"other\""),
     ] {
@@ -187,7 +296,7 @@ async fn an_unusable_cursor_is_refused_by_name_and_left_as_it_is() {
         shell.run("watch --cursor-file bad.cursor").await.failed(1, "bad.cursor").told(cause);
         assert_eq!(std::fs::read_to_string(shell.path("bad.cursor")).unwrap(), content);
     }
-    let ended = shell.run("watch --cursor-file no/such/directory").await.failed(1, "cannot save");
+    let ended = shell.run("watch --cursor-file no/such/directory").await.failed(1, "cannot use");
     assert_eq!(ended.text(), "");
 
     shell.ok("put /a 1").await;
