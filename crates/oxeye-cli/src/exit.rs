@@ -28,6 +28,16 @@ impl fmt::Display for Quietly {
 
 impl std::error::Error for Quietly {}
 
+/// Comes with the status of a program that Ctrl-C on its terminal has ended.
+#[derive(Debug)]
+pub(crate) struct CtrlC;
+
+impl fmt::Display for CtrlC {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("interrupted")
+    }
+}
+
 /// A failure with a status of its own.
 #[derive(Debug)]
 struct Failure(u8, String);

@@ -9,6 +9,8 @@ mod logs;
 mod options;
 mod output;
 mod perf;
+#[cfg(unix)]
+mod processes;
 mod records;
 mod serve;
 mod shards;
@@ -29,6 +31,11 @@ use crate::stop::Stop;
 
 fn main() -> ExitCode {
     let Err(error) = start() else { return ExitCode::SUCCESS };
+    #[cfg(unix)]
+    if error.is::<exit::CtrlC>() {
+        // A script that runs this program stops only if the signal itself has ended that.
+        let _ = signal_hook::low_level::emulate_default_handler(stop::SIGINT);
+    }
     if let Some(Quietly(status)) = error.downcast_ref() {
         return (*status).into();
     }
@@ -38,8 +45,12 @@ fn main() -> ExitCode {
 
 fn start() -> Result<()> {
     #[cfg(unix)]
-    if let Some(outcome) = lock::run_helper() {
-        return outcome;
+    match std::env::args_os().nth(1).as_ref().and_then(|role| role.to_str()) {
+        Some(lock::GUARD) => return Err(Quietly(lock::guard()?).into()),
+        Some(processes::LAUNCH) => {
+            return processes::launch(&Vec::from_iter(std::env::args_os().skip(2)));
+        }
+        _ => {}
     }
     let (cli, mut runtime) = (args::parse()?, tokio::runtime::Builder::new_multi_thread());
     if !matches!(cli.command, Command::Serve(_) | Command::Perf(_)) {

@@ -29,8 +29,12 @@ impl Stop {
         Ok(stop)
     }
 
+    pub(crate) fn last(&self) -> Option<i32> {
+        *self.0.borrow()
+    }
+
     pub(crate) fn has_come(&self) -> bool {
-        self.0.borrow().is_some()
+        self.last().is_some()
     }
 
     /// Goes on as if `signal` had not come, and says whether it had.

@@ -1,5 +1,6 @@
 //! The process between the holder and the command. It lets nothing run past the lock's end.
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::io::{self, Write};
 use std::os::fd::AsFd;
@@ -10,19 +11,23 @@ use std::sync::mpsc::{self, SyncSender};
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, bail};
 use rustix::process::{
-    Pid, Signal, getppid, kill_process, kill_process_group, setpgid, test_kill_process_group,
+    Pid, Signal, kill_process, kill_process_group, setpgid, test_kill_process_group,
 };
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
+use super::Grace;
 use super::orders::{self, Order, PASSED, now};
-use super::{Grace, processes};
-use crate::exit::{FAILED, Quietly, cannot_run, status_of};
+use crate::exit::{FAILED, status_of};
+use crate::processes;
 
-const GUARD: &str = "--guard-a-locked-command";
-const LAUNCH: &str = "--launch-a-locked-command";
+pub(crate) const GUARD: &str = "--guard-a-locked-command";
+/// A signal waits this long to show whether it was sent to every process, as a service manager does.
+const ECHO: Duration = Duration::from_millis(30);
+/// The same signal within this time is that one again, as `timeout` sends it twice.
+const REPEAT: Duration = Duration::from_millis(300);
 /// What the command gets once the lock is gone, to flush and go.
 const GRACE_AFTER_LOSS: Duration = Duration::from_millis(100);
 /// How long its descendants may outlive it unasked, as a `tee` that takes its output does.
@@ -31,37 +36,28 @@ const LINGER: Duration = Duration::from_secs(1);
 const LONGEST_NAP: Duration = Duration::from_millis(100);
 const KILL_INTERVAL: Duration = Duration::from_millis(10);
 
-pub(super) fn command() -> io::Result<Command> {
-    processes::helper("lock-guard", GUARD)
+/// The command's words are not among the guard's own, so what kills by those passes the guard over.
+pub(super) fn command(words: &[OsString]) -> io::Result<Command> {
+    let mut command = processes::helper("lock-guard", GUARD)?;
+    command.envs(words.iter().enumerate().map(|(index, word)| (word_variable(index), word)));
+    Ok(command)
 }
 
-/// If this process was started as a part of `lock`, plays that part.
-pub(crate) fn run_helper() -> Option<Result<()>> {
-    let mut words = std::env::args_os().skip(1);
-    match words.next()?.to_str()? {
-        GUARD => Some(guard(words).and_then(|status| Err(Quietly(status).into()))),
-        LAUNCH => Some(launch(&words.collect::<Vec<_>>())),
-        _ => None,
-    }
-}
-
-/// Becomes the command. Linux kills that when the guard dies, even if the holder has died too.
-fn launch(words: &[OsString]) -> Result<()> {
-    let [guard, program, arguments @ ..] = words else { bail!("no command was given") };
-    #[cfg(target_os = "linux")]
-    rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
-    ensure!(*guard == *Pid::as_raw(getppid()).to_string(), "the command's guard has ended");
-    Err(cannot_run(program, &Command::new(program).args(arguments).exec()))
+fn word_variable(index: usize) -> String {
+    format!("OXEYE_LOCKED_WORD_{index}")
 }
 
 enum Event {
     Order(Order),
+    /// A signal to the guard itself.
+    Signal(i32),
     HolderGone,
     CommandEnded(u8),
     NoChildren,
 }
 
-fn guard(words: impl Iterator<Item = OsString>) -> Result<u8> {
+/// The guard's `main`.
+pub(crate) fn guard() -> Result<u8> {
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let stdin = orders::receive_stdin(&socket)?;
     let Order::Start { until, before_loss, after_signal } = Order::receive(&socket)? else {
@@ -71,8 +67,10 @@ fn guard(words: impl Iterator<Item = OsString>) -> Result<u8> {
         return Ok((&socket).write_all(&[orders::LOST]).map(|()| FAILED)?);
     }
     processes::adopt_orphans()?;
-    let mut command = processes::helper("lock-launch", LAUNCH)?;
-    command.arg(std::process::id().to_string()).args(words).stdin(stdin);
+    let words: Vec<_> = (0..).map_while(|index| std::env::var_os(word_variable(index))).collect();
+    let mut command = processes::dependent(words.clone())?;
+    (0..words.len()).for_each(|index| _ = command.env_remove(word_variable(index)));
+    command.stdin(stdin);
     // With a terminal it stays in the holder's group, or reading there would suspend it.
     let is_apart = !processes::has_terminal();
     let pid =
@@ -86,14 +84,28 @@ fn guard(words: impl Iterator<Item = OsString>) -> Result<u8> {
     let (sender, events) = mpsc::sync_channel(64);
     listen(socket.try_clone()?, pid, &sender)?;
     let (group, grace) = (is_apart.then_some(pid), Grace { before_loss, after_signal });
-    let mut job =
-        Job { pid, group, grace, until, status: None, ask_at: None, kill_at: None, is_lost: false };
+    let mut job = Job {
+        pid,
+        group,
+        grace,
+        until,
+        status: None,
+        ask_at: None,
+        kill_at: None,
+        is_lost: false,
+        signals: BTreeMap::new(),
+    };
     let mut has_children = true;
     // Where orphans cannot be adopted, the group shows whether any is left.
     while has_children || group.is_some_and(|group| test_kill_process_group(group).is_ok()) {
         match events.recv_timeout(job.act()) {
             Ok(Event::Order(Order::Lease(until))) => job.until = until,
-            Ok(Event::Order(Order::Signal(signal))) => job.pass_on(signal),
+            Ok(Event::Order(Order::Signal(signal))) => job.receive(signal).to_holder = true,
+            Ok(Event::Signal(signal)) => job.receive(signal).to_guard = true,
+            // A command that has made a group of its own, as `timeout` does, has not had it.
+            Ok(Event::Order(Order::Typed(signal))) => {
+                let _ = Signal::from_named_raw(signal).map(|it| kill_process_group(pid, it));
+            }
             Ok(Event::Order(Order::Lost)) => job.give_up(now() + GRACE_AFTER_LOSS),
             Ok(Event::HolderGone) => job.give_up(now() + before_loss),
             Ok(Event::CommandEnded(status)) => {
@@ -122,7 +134,7 @@ fn listen(socket: UnixStream, command: Pid, events: &SyncSender<Event>) -> io::R
     ))?;
     let mut signals = Signals::new(PASSED.into_iter().filter(|&it| !processes::is_ignored(it)))?;
     let signals = std::iter::from_fn(move || signals.forever().next());
-    forward(Box::new(signals.map(|signal| Event::Order(Order::Signal(signal))))).map(drop)
+    forward(Box::new(signals.map(Event::Signal))).map(drop)
 }
 
 /// The command with its descendants. All times are by [`now`].
@@ -139,23 +151,35 @@ struct Job {
     /// It is set once they have been asked.
     kill_at: Option<Duration>,
     is_lost: bool,
+    /// The latest of each kind.
+    signals: BTreeMap<i32, Received>,
+}
+
+struct Received {
+    at: Duration,
+    /// Whom it is for, until it is passed on. What the command starts in answer to it is spared.
+    targets: Option<Vec<Pid>>,
+    to_holder: bool,
+    to_guard: bool,
 }
 
 impl Job {
     /// Does what is due, and says how long it may then wait.
     fn act(&mut self) -> Duration {
         let (now, last_call) = (now(), self.until.saturating_sub(self.grace.before_loss));
+        self.pass_on_signals(now);
         if now >= last_call {
             self.give_up(self.until);
         } else if self.kill_at.is_none() && self.ask_at.is_some_and(|at| at <= now) {
-            self.stop(Signal::TERM, now + self.grace.after_signal);
+            self.stop(now + self.grace.after_signal);
         }
         if self.kill_at.is_some_and(|at| at <= now) {
             // Again and again, since one of them may fork meanwhile.
-            self.signal_all(Signal::KILL);
+            self.signal(&processes::descendants(&[]), Signal::KILL);
             return KILL_INTERVAL;
         }
         let times = [Some(last_call), self.ask_at, self.kill_at].into_iter().flatten();
+        let times = times.chain(self.signals.values().map(|signal| signal.at + ECHO));
         times.filter_map(|at| at.checked_sub(now)).fold(LONGEST_NAP, Duration::min)
     }
 
@@ -163,27 +187,53 @@ impl Job {
         self.is_lost |= self.status.is_none();
         match &mut self.kill_at {
             Some(at) => *at = by.min(*at),
-            None => self.stop(Signal::TERM, by),
+            None => self.stop(by),
         }
     }
 
-    fn pass_on(&mut self, number: i32) {
-        let Some(signal) = Signal::from_named_raw(number) else { return };
-        if [SIGINT, SIGTERM].contains(&number) {
-            self.stop(signal, now() + self.grace.after_signal);
-        } else if self.status.is_none() {
-            let _ = kill_process(self.pid, signal);
+    fn receive(&mut self, signal: i32) -> &mut Received {
+        let (at, stops) = (now(), [SIGINT, SIGTERM].contains(&signal));
+        let is_over = |it: &Received| it.targets.is_none() && (!stops || it.at + REPEAT <= at);
+        self.signals.retain(|number, it| *number != signal || !is_over(it));
+        self.signals.entry(signal).or_insert_with(|| {
+            let targets = Some(if stops { processes::descendants(&[]) } else { Vec::new() });
+            Received { at, targets, to_holder: false, to_guard: false }
+        })
+    }
+
+    fn pass_on_signals(&mut self, now: Duration) {
+        let due = self.signals.iter_mut().filter(|(_, it)| it.at + ECHO <= now);
+        let due = due.filter_map(|(number, it)| {
+            Some((
+                Signal::from_named_raw(*number)?,
+                it.targets.take()?,
+                it.to_holder && it.to_guard,
+            ))
+        });
+        for (signal, targets, has_reached_all) in due.collect::<Vec<_>>() {
+            let stops = [Signal::INT, Signal::TERM].contains(&signal);
+            if stops {
+                self.kill_at.get_or_insert(now + self.grace.after_signal);
+            }
+            match (has_reached_all, stops) {
+                (false, true) => {
+                    [signal, Signal::CONT].into_iter().for_each(|it| self.signal(&targets, it))
+                }
+                (false, false) if self.status.is_none() => _ = kill_process(self.pid, signal),
+                _ => {}
+            }
         }
     }
 
-    fn stop(&mut self, signal: Signal, by: Duration) {
-        self.kill_at = Some(self.kill_at.map_or(by, |at| at.min(by)));
+    fn stop(&mut self, by: Duration) {
+        self.kill_at = Some(by);
         // A process that is suspended handles no signal.
-        [signal, Signal::CONT].into_iter().for_each(|signal| self.signal_all(signal));
+        let all = processes::descendants(&[]);
+        [Signal::TERM, Signal::CONT].into_iter().for_each(|signal| self.signal(&all, signal));
     }
 
-    fn signal_all(&self, signal: Signal) {
-        let all = processes::descendants(&[]);
+    /// `all` is empty where descendants cannot be listed.
+    fn signal(&self, all: &[Pid], signal: Signal) {
         all.iter().for_each(|&pid| _ = kill_process(pid, signal));
         let _ = match self.group {
             _ if !all.is_empty() => Ok(()),

@@ -10,16 +10,17 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use oxeye::LockGuard;
 use rustix::process::{Pid, Signal, kill_current_process_group, kill_process};
-use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP};
+use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGWINCH};
 use signal_hook::iterator::exfiltrator::WithRawSiginfo;
 use signal_hook::iterator::{Handle, SignalsInfo};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{interval, sleep};
 
 use super::orders::{self, Order, PASSED, now};
-use super::{Grace, Outcome, TOKEN_VARIABLE, guard, processes};
+use super::{Grace, Outcome, TOKEN_VARIABLE, guard};
 use crate::exit::status_of;
 use crate::output::tell;
+use crate::processes;
 use crate::stop::Stop;
 
 /// How often the guard hears how long the lock lasts.
@@ -34,7 +35,7 @@ pub(super) struct Holder {
     /// Each signal, and whether it came from the terminal, which tells the command too.
     signals: mpsc::Receiver<(i32, bool)>,
     handle: Handle,
-    stop: Stop,
+    pub(super) saw_ctrl_c: bool,
 }
 
 impl Holder {
@@ -43,34 +44,32 @@ impl Holder {
         let caught = PASSED.into_iter().filter(|&signal| !processes::is_ignored(signal));
         let mut caught = SignalsInfo::<WithRawSiginfo>::new(caught.chain([SIGCHLD]))?;
         let (handle, (sender, signals)) = (caught.handle(), mpsc::channel(64));
+        // One may have come before these handlers were there.
+        stop.last().map(|signal| sender.try_send((signal, false)));
         std::thread::spawn(move || {
             for signal in caught.forever().filter(|it| it.si_signo != SIGCHLD) {
-                // A hangup goes to the session's leader alone, which this process may be.
-                let is_shared = signal.si_code == FROM_KERNEL && signal.si_signo != SIGHUP;
+                let is_shared = signal.si_code == FROM_KERNEL
+                    && [SIGINT, SIGQUIT, SIGWINCH].contains(&signal.si_signo);
                 let _ = sender.blocking_send((signal.si_signo, is_shared));
             }
         });
-        Ok(Self { signals, handle, stop: stop.clone() })
+        Ok(Self { signals, handle, saw_ctrl_c: false })
     }
 
     /// Waits for a signal that ends a wait for the lock.
     pub(super) async fn interrupted(&mut self) -> i32 {
         loop {
-            tokio::select! {
-                biased;
-                signal = self.stop.signalled() => return signal,
-                Some((signal, _)) = self.signals.recv() => {
-                    if [SIGINT, SIGTERM, SIGHUP, SIGQUIT].contains(&signal) {
-                        return signal;
-                    }
-                }
+            let (signal, is_shared) = self.signals.recv().await.expect("its thread runs for ever");
+            if [SIGINT, SIGTERM, SIGHUP, SIGQUIT].contains(&signal) {
+                self.saw_ctrl_c = is_shared;
+                return signal;
             }
         }
     }
 
     /// Returns once the command and all its descendants have ended.
     pub(super) async fn run(
-        mut self,
+        &mut self,
         words: &[OsString],
         lock: &LockGuard,
         grace: Grace,
@@ -98,7 +97,10 @@ impl Holder {
                 () = &mut overdue => break None,
                 Some((signal, is_shared)) = self.signals.recv() => match signal {
                     SIGTSTP => refuse_to_suspend(),
-                    _ if is_shared => {}
+                    _ if is_shared => {
+                        self.saw_ctrl_c |= signal == SIGINT;
+                        let _ = Order::Typed(signal).send(&socket);
+                    }
                     _ => drop(Order::Signal(signal).send(&socket)),
                 },
                 _ = ticks.tick() => if let until = until() && until > told + LEASE_INTERVAL {
@@ -131,8 +133,8 @@ fn start(
     orders::send_stdin(&ours)?;
     Order::Start { until, before_loss, after_signal }.send(&ours)?;
     ours.set_nonblocking(true)?;
-    let mut command = guard::command()?;
-    command.args(words).env(TOKEN_VARIABLE, token.to_string()).stdin(OwnedFd::from(theirs));
+    let mut command = guard::command(words)?;
+    command.env(TOKEN_VARIABLE, token.to_string()).stdin(OwnedFd::from(theirs));
     let (guard, (sender, ended)) = (Pid::from_child(&command.spawn()?), oneshot::channel());
     std::thread::spawn(move || {
         let mut children = std::iter::from_fn(processes::reap);

@@ -14,8 +14,6 @@ mod holder;
 mod holder;
 #[cfg(unix)]
 mod orders;
-#[cfg(unix)]
-mod processes;
 
 use std::ffi::OsString;
 use std::time::Duration;
@@ -25,12 +23,12 @@ use clap::Args;
 use oxeye::Client;
 
 #[cfg(unix)]
-pub(crate) use self::guard::run_helper;
+pub(crate) use self::guard::{GUARD, guard};
 use self::holder::Holder;
-use crate::exit::Quietly;
+use crate::exit::{CtrlC, Quietly};
 use crate::options::values::{Maybe, duration};
 use crate::output::tell;
-use crate::stop::Stop;
+use crate::stop::{SIGINT, Stop};
 
 /// `EX_TEMPFAIL` of sysexits.h.
 const LOST: u8 = 75;
@@ -87,7 +85,7 @@ impl Lock {
         let lock = client.lock(&self.name).maybe(self.timeout, |lock, wait| lock.timeout(wait));
         let guard = tokio::select! {
             biased;
-            signal = holder.interrupted() => return Err(Quietly::signalled(signal).into()),
+            signal = holder.interrupted() => return Err(exit(Quietly::signalled(signal).0, &holder)),
             guard = lock => guard.with_context(|| format!("cannot take the lock {:?}", self.name))?,
         };
         let grace = Grace {
@@ -106,6 +104,15 @@ impl Lock {
         {
             tell("warning", format_args!("the lock was not released: {error}"));
         }
-        Err(Quietly(if let Outcome::Ended(status) = outcome? { status } else { LOST }).into())
+        Err(exit(if let Outcome::Ended(status) = outcome? { status } else { LOST }, &holder))
+    }
+}
+
+fn exit(status: u8, holder: &Holder) -> anyhow::Error {
+    let error = anyhow::Error::new(Quietly(status));
+    if holder.saw_ctrl_c && status == Quietly::signalled(SIGINT).0 {
+        error.context(CtrlC)
+    } else {
+        error
     }
 }

@@ -34,6 +34,8 @@ pub(super) enum Order {
     /// The lock lasts until [`now`] reaches this.
     Lease(Duration),
     Signal(i32),
+    /// A signal that the terminal has sent to the holder's group.
+    Typed(i32),
     /// Somebody else may have the lock already.
     Lost,
 }

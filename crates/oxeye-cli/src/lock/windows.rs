@@ -14,19 +14,22 @@ use crate::stop::Stop;
 
 const LOOK: Duration = Duration::from_millis(50);
 
-pub(super) struct Holder(Stop);
+pub(super) struct Holder {
+    stop: Stop,
+    pub(super) saw_ctrl_c: bool,
+}
 
 impl Holder {
     pub(super) fn new(stop: &Stop) -> Result<Self> {
-        Ok(Self(stop.clone()))
+        Ok(Self { stop: stop.clone(), saw_ctrl_c: false })
     }
 
     pub(super) async fn interrupted(&mut self) -> i32 {
-        self.0.signalled().await
+        self.stop.signalled().await
     }
 
     pub(super) async fn run(
-        self,
+        &mut self,
         words: &[OsString],
         lock: &LockGuard,
         grace: Grace,
@@ -41,7 +44,7 @@ impl Holder {
             }
         };
         let overdue = async {
-            self.0.signalled().await;
+            self.stop.signalled().await;
             sleep(grace.after_signal).await;
         };
         let is_lost = tokio::select! {

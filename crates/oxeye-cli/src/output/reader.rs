@@ -32,13 +32,22 @@ impl Reader {
 #[cfg(target_os = "linux")]
 impl Reader {
     /// There is none behind a file or a terminal.
-    pub(crate) fn of_stdout() -> Option<Self> {
+    pub(crate) fn of_stdout() -> Result<Option<Self>> {
         use rustix::fs::{FileType, fstat};
-        match FileType::from_raw_mode(fstat(std::io::stdout()).ok()?.st_mode) {
-            FileType::Fifo => Some(Self { is_socket: false }),
-            FileType::Socket => Some(Self { is_socket: true }),
-            _ => None,
-        }
+        use rustix::net::{AddressFamily, sockopt::socket_domain};
+        let is_socket = match FileType::from_raw_mode(fstat(std::io::stdout())?.st_mode) {
+            FileType::Fifo => false,
+            FileType::Socket if socket_domain(std::io::stdout())? == AddressFamily::UNIX => true,
+            FileType::Socket => {
+                let why =
+                    "stdout is a network socket, which does not tell what its reader has taken";
+                return Err(crate::exit::wrong_usage(format_args!(
+                    "{why}; give `-- COMMAND` with --cursor-file"
+                )));
+            }
+            _ => return Ok(None),
+        };
+        Ok(Some(Self { is_socket }))
     }
 
     /// Whether all is taken, and whether the reader had gone before that was looked at.
@@ -69,8 +78,8 @@ fn unread_in_socket(socket: &std::io::Stdout) -> rustix::io::Result<std::ffi::c_
 /// Other systems do not tell a writer what is unread.
 #[cfg(not(target_os = "linux"))]
 impl Reader {
-    pub(crate) fn of_stdout() -> Option<Self> {
-        None
+    pub(crate) fn of_stdout() -> Result<Option<Self>> {
+        Ok(None)
     }
 
     fn look(&self) -> std::io::Result<(bool, bool)> {

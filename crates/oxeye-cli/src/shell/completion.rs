@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use oxeye::Client;
 use rustyline::completion::Completer;
+use rustyline::validate::{ValidationContext, ValidationResult, Validator};
 use rustyline::{Context, Helper};
 use tokio::runtime::Handle;
 
@@ -82,6 +83,19 @@ impl rustyline::hint::Hinter for Completion {
 
 impl rustyline::highlight::Highlighter for Completion {}
 
-impl rustyline::validate::Validator for Completion {}
+/// Whether no quote is open, and no backslash continues the line.
+pub(super) fn is_complete(command: &str) -> bool {
+    shlex::split(command).is_some()
+}
+
+impl Validator for Completion {
+    fn validate(&self, typed: &mut ValidationContext<'_>) -> rustyline::Result<ValidationResult> {
+        Ok(if is_complete(typed.input()) {
+            ValidationResult::Valid(None)
+        } else {
+            ValidationResult::Incomplete
+        })
+    }
+}
 
 impl Helper for Completion {}

@@ -12,7 +12,7 @@ use rustyline::error::ReadlineError;
 use rustyline::history::FileHistory;
 use rustyline::{CompletionType, Config};
 
-use self::completion::Completion;
+use self::completion::{Completion, is_complete};
 use crate::exit::{FAILED, Quietly, one_line};
 use crate::options::state_directory;
 use crate::output::{Output, tell};
@@ -49,23 +49,13 @@ enum Command {
 pub(crate) async fn run(client: &Client, out: &mut Output, stop: &Stop) -> Result<()> {
     let is_typed = std::io::stdin().is_terminal();
     let _modes = TerminalModes::save();
-    let (mut editor, history) = editor(client, is_typed)?;
-    let (prompt, wants_json, mut has_failed) =
-        (format!("{}> ", client.namespace()), out.wants_json, false);
+    let mut input = Input::new(client, is_typed)?;
+    let (wants_json, mut has_failed) = (out.wants_json, false);
     loop {
-        let prompt = if is_typed { prompt.clone() } else { String::new() };
-        let reading = tokio::task::spawn_blocking(move || (editor.readline(&prompt), editor));
+        let reading = tokio::task::spawn_blocking(move || (input.next(), input));
         let line;
-        (line, editor) = stop.interrupts(async { Ok(reading.await?) }).await?;
-        let line = match line {
-            Err(ReadlineError::Interrupted) => continue,
-            Err(ReadlineError::Eof) => break,
-            line => line.context("cannot read a command")?,
-        };
-        if let Some(path) = &history {
-            // A shell without a history still works.
-            let _ = editor.append_history(path);
-        }
+        (line, input) = stop.interrupts(async { Ok(reading.await?) }).await?;
+        let Some(line) = line.context("cannot read a command")? else { break };
         out.wants_json = wants_json;
         let outcome = stop.interrupts(execute(&line, client, out)).await;
         match outcome.and_then(|goes_on| out.flush().map(|()| goes_on)) {
@@ -83,21 +73,56 @@ pub(crate) async fn run(client: &Client, out: &mut Output, stop: &Stop) -> Resul
     if has_failed && !is_typed { Err(Quietly(FAILED).into()) } else { Ok(()) }
 }
 
-fn editor(client: &Client, is_typed: bool) -> Result<(Editor, Option<PathBuf>)> {
-    let config = Config::builder().completion_type(CompletionType::List).auto_add_history(true);
-    let config = config.history_ignore_space(true).max_history_size(HISTORY_LINES)?;
-    let mut editor = Editor::with_config(config.build())?;
-    editor.set_helper(Some(Completion::new(Line::command(), client.clone())));
-    let history = is_typed.then(state_directory).and_then(Result::ok).map(|it| it.join("history"));
-    // There is none at the first start.
-    let _ = history.as_ref().map(|path| editor.load_history(path));
-    Ok((editor, history))
+enum Input {
+    Script,
+    Typed { editor: Box<Editor>, prompt: String, history: Option<PathBuf> },
+}
+
+impl Input {
+    fn new(client: &Client, is_typed: bool) -> Result<Self> {
+        if !is_typed {
+            return Ok(Self::Script);
+        }
+        let config = Config::builder().completion_type(CompletionType::List).auto_add_history(true);
+        let config = config.history_ignore_space(true).max_history_size(HISTORY_LINES)?;
+        let mut editor = Box::new(Editor::with_config(config.build())?);
+        editor.set_helper(Some(Completion::new(Line::command(), client.clone())));
+        // A shell without a history still works.
+        let history = state_directory().ok().map(|it| it.join("history"));
+        let _ = history.as_ref().map(|path| editor.load_history(path));
+        Ok(Self::Typed { editor, prompt: format!("{}> ", client.namespace()), history })
+    }
+
+    /// The next command, with all lines that its quotes span.
+    fn next(&mut self) -> Result<Option<String>> {
+        let Self::Typed { editor, prompt, history } = self else {
+            let mut command = None::<String>;
+            for line in std::io::stdin().lines() {
+                let line = line?;
+                let text = command.map_or_else(
+                    || line.trim_start_matches('\u{feff}').into(),
+                    |it| it + "\n" + &line,
+                );
+                if is_complete(&text) {
+                    return Ok(Some(text));
+                }
+                command = Some(text);
+            }
+            return Ok(command);
+        };
+        let line = match editor.readline(prompt) {
+            Err(ReadlineError::Interrupted) => String::new(),
+            Err(ReadlineError::Eof) => return Ok(None),
+            line => line?,
+        };
+        let _ = history.as_ref().map(|path| editor.append_history(path));
+        Ok(Some(line))
+    }
 }
 
 /// Returns whether to go on.
 async fn execute(line: &str, client: &Client, out: &mut Output) -> Result<bool> {
-    let words =
-        shlex::split(line.trim_start_matches('\u{feff}')).context("a quote is not closed")?;
+    let words = shlex::split(line).context("a quote is not closed")?;
     if words.is_empty() {
         return Ok(true);
     }

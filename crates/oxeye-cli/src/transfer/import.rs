@@ -35,7 +35,7 @@ pub(crate) struct Import {
     /// Check the file, but write nothing
     #[arg(long)]
     dry_run: bool,
-    /// Take an export that lacks its last line, or input without any record
+    /// Take an export that lacks its first or last line, or input without any record
     #[arg(long)]
     allow_incomplete: bool,
     #[command(flatten)]
@@ -96,11 +96,22 @@ impl Import {
                 count += 1;
             }
             is_empty &= line.item.is_none() && !(line.ends && begun.is_some());
-            if line.ends
-                && begun.take().is_some()
-                && let Some(all) = line.records.filter(|all| *all != count)
-            {
-                tell("note", format_args!("an export of {} has {count} here", records(all)));
+            if line.ends {
+                let (has_begun, count) = (begun.take().is_some(), std::mem::take(&mut count));
+                match line.records.filter(|all| *all != count) {
+                    Some(all) if has_begun || self.allow_incomplete || count > all => {
+                        tell(
+                            "note",
+                            format_args!("an export of {} has {count} here", records(all)),
+                        );
+                    }
+                    Some(_) => bail!(
+                        "the export that ends on line {} is cut short: it lacks its first lines; \
+                         --allow-incomplete imports what is there",
+                        lines.number
+                    ),
+                    None => {}
+                }
             }
         }
         self.check_ended(begun)?;

@@ -8,10 +8,10 @@ use std::collections::HashMap;
 use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
 use clap::Args;
-use oxeye::{Client, Key, MAX_WRITE_BYTES, Put, Shard};
+use oxeye::{Client, Key, Put, Shard};
 
 use super::item::{Hashes, Item};
-use super::source::{is_internal, is_oxeye};
+use super::source::is_oxeye;
 use crate::options::values::{Maybe, key, non_empty};
 use crate::output::{records, tell};
 
@@ -74,11 +74,8 @@ impl Placer {
         &self.shards[from..self.shards.partition_point(|shard| *shard.hashes.start() <= hashes.max)]
     }
 
-    /// Fails for a record that no server takes, or whose place cannot be known.
+    /// Fails for a record whose place cannot be known.
     pub(super) fn place(&mut self, item: &Item) -> Result<Place> {
-        ensure!(!is_internal(&item.key), "keys under `__oxia/` belong to the server");
-        let (size, limit) = (item.key.len() + item.value.len(), MAX_WRITE_BYTES);
-        ensure!(size <= limit, "the record has {size} bytes; the limit is {limit}");
         if let Some(known) = item.partition_key.clone().or_else(|| queue_of(&item.key)) {
             return self.by(item, Some(known));
         }
@@ -170,6 +167,7 @@ impl Rehearsal {
             return Ok(());
         }
         let (place, origin) = (placer.place(item)?, (item.shard, item.hashes));
+        placer.put(item, &place).check()?;
         if self.key != item.key {
             self.begin_anew();
             self.key = item.key.clone();

@@ -54,7 +54,7 @@ pub(super) enum Row {
 /// The index entries of some keys on one shard.
 pub(super) type Entries = BTreeMap<Bytes, Vec<Index>>;
 
-pub(super) fn is_internal(key: &[u8]) -> bool {
+fn is_internal(key: &[u8]) -> bool {
     key.starts_with(INTERNAL)
 }
 

@@ -7,17 +7,15 @@ use std::time::Duration;
 use anyhow::Result;
 use tokio::io::AsyncWriteExt;
 use tokio::process::{Child, Command};
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 
 use super::line::Line;
-use crate::exit::{Quietly, cannot_run, status_of};
+use crate::exit::{Quietly, status_of};
 use crate::output::{Output, Reader};
 use crate::stop::Stop;
 
 /// How long after a signal the event in hand may still be finished.
 const FINISH: Duration = Duration::from_secs(1);
-/// How long a command may then take to stop.
-const KILL_AFTER: Duration = Duration::from_secs(10);
 
 pub(super) enum Consumer {
     /// An event is handled once stdout has it.
@@ -64,35 +62,72 @@ async fn unless_stopped<T>(stop: &Stop, work: impl Future<Output = T>) -> Result
 }
 
 async fn run(words: &[OsString], input: String, stop: &Stop) -> Result<()> {
-    let mut command = Command::new(&words[0]);
-    command.args(&words[1..]).stdin(Stdio::piped()).kill_on_drop(true);
-    let mut child = command.spawn().map_err(|error| cannot_run(&words[0], &error))?;
+    let mut child = system::start(words)?;
     let mut stdin = child.stdin.take().expect("it is piped");
     // A command need not read its input.
     let feed = tokio::spawn(async move { stdin.write_all(input.as_bytes()).await });
     let ended = unless_stopped(stop, child.wait()).await;
     feed.abort();
     match ended {
-        Ok(status) => match status_of(status?) {
-            0 => Ok(()),
-            status => Err(Quietly(if stop.has_come() { 0 } else { status }).into()),
-        },
+        Ok(status) => {
+            system::tidy();
+            match status_of(status?) {
+                0 => Ok(()),
+                status => Err(Quietly(if stop.has_come() { 0 } else { status }).into()),
+            }
+        }
         Err(stopped) => {
-            terminate(&mut child);
-            let _ = timeout(KILL_AFTER, child.wait()).await;
+            system::terminate(child).await;
             Err(stopped)
         }
     }
 }
 
 #[cfg(unix)]
-fn terminate(child: &mut Child) {
+mod system {
     use rustix::process::{Pid, Signal, kill_process};
-    let pid = child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?));
-    let _ = pid.map(|pid| kill_process(pid, Signal::TERM));
+
+    use super::{Child, Command, Duration, OsString, Result, Stdio};
+    use crate::processes;
+
+    /// How long a command may take to stop.
+    const KILL_AFTER: Duration = Duration::from_secs(10);
+
+    pub(super) fn start(words: &[OsString]) -> Result<Child> {
+        let mut command = Command::from(processes::dependent(words.to_vec())?);
+        Ok(command.stdin(Stdio::piped()).kill_on_drop(true).spawn()?)
+    }
+
+    /// As a container's first process, this one inherits what a command leaves behind.
+    pub(super) fn tidy() {
+        processes::reap_ended();
+    }
+
+    pub(super) async fn terminate(mut child: Child) {
+        let _ = processes::adopt_orphans();
+        let mut all = processes::descendants(&[]);
+        if all.is_empty() {
+            all.extend(child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?)));
+        }
+        all.into_iter().for_each(|pid| _ = kill_process(pid, Signal::TERM));
+        let _ = tokio::time::timeout(KILL_AFTER, child.wait()).await;
+        processes::descendants(&[]).into_iter().for_each(|pid| _ = kill_process(pid, Signal::KILL));
+    }
 }
 
 #[cfg(not(unix))]
-fn terminate(child: &mut Child) {
-    let _ = child.start_kill();
+mod system {
+    use super::{Child, Command, OsString, Result, Stdio};
+
+    pub(super) fn start(words: &[OsString]) -> Result<Child> {
+        let mut command = Command::new(&words[0]);
+        let child = command.args(&words[1..]).stdin(Stdio::piped()).kill_on_drop(true).spawn();
+        child.map_err(|error| crate::exit::cannot_run(&words[0], &error))
+    }
+
+    pub(super) fn tidy() {}
+
+    pub(super) async fn terminate(mut child: Child) {
+        let _ = child.kill().await;
+    }
 }

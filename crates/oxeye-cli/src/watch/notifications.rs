@@ -49,6 +49,11 @@ impl Notifications {
     pub(crate) async fn run(self, client: &Client, out: &mut Output, stop: &Stop) -> Result<()> {
         let file =
             self.cursor_file.map(|path| CursorFile::open(&path, client.namespace())).transpose()?;
+        let consumer = match &file {
+            _ if !self.command.is_empty() => Consumer::Command(self.command),
+            Some(_) => Reader::of_stdout()?.map_or(Consumer::Output, Consumer::Reader),
+            None => Consumer::Output,
+        };
         let saved = file.as_ref().and_then(|file| file.saved.clone());
         let subscription = (client.notifications())
             .maybe(self.prefix, NotificationsBuilder::prefix)
@@ -57,10 +62,6 @@ impl Notifications {
             biased;
             _ = stop.signalled() => return Ok(()),
             events = hushed(subscription) => events?,
-        };
-        let consumer = match Reader::of_stdout().filter(|_| file.is_some()) {
-            _ if !self.command.is_empty() => Consumer::Command(self.command),
-            reader => reader.map_or(Consumer::Output, Consumer::Reader),
         };
         let begun = saved.map(|saved| saved.begun).unwrap_or_default();
         let (position, next_save) = (Position { cursor: events.cursor(), begun }, Instant::now());

@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use oxeye::Client;
-use oxeye_testkit::internal::RealCluster;
+use oxeye_testkit::internal::proto::messages::NotificationBatch;
+use oxeye_testkit::internal::{CallsExt, RealCluster};
 use oxeye_testkit::{Method, Split, TestServer};
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
@@ -64,7 +65,7 @@ async fn a_second_run_writes_only_what_has_changed_and_deletes_only_its_own_copi
     assert_eq!(to.ok("get /fill/1 -p p").await, "again\n");
 
     for key in ["/fill/theirs", "/fill/4", "/outside"] {
-        target.put(key, "theirs").await.unwrap();
+        target.put(key, "v").override_modifications(0).await.unwrap();
     }
     source.delete_range("/fill/3", "/fill/30").await.unwrap();
     source.delete("/fill/4").await.unwrap();
@@ -78,7 +79,7 @@ async fn a_second_run_writes_only_what_has_changed_and_deletes_only_its_own_copi
     from.run(&copy).await.succeeded().told("1 copied, 1 deleted").told("also has 2 records");
     assert_eq!(
         to.ok("list --prefix /fill/theirs").await + &to.ok("get /fill/4").await,
-        "/fill/theirs\ntheirs\n"
+        "/fill/theirs\nv\n"
     );
     from.run(&format!("{copy} --prune")).await.succeeded().told("0 copied, 2 deleted");
     to.ok("delete /outside").await;
@@ -91,7 +92,10 @@ async fn it_refuses_what_it_cannot_do_rightly_and_then_writes_nothing() {
     let (_proxy, from) = as_oxia(&server);
     from.ok("put /a 1 -p p").await;
     from.run(&format!("copy --to {}", to.address)).await.failed(1, "--by-key");
-    from.run(&format!("copy --to {}", from.address)).await.failed(2, "the target is the source");
+    from.run(&format!("copy --to {}", server.address()))
+        .await
+        .failed(2, "the target is the source");
+    assert_eq!(from.ok("list").await, "/a\n");
     from.run(&format!("copy --to {} --to-namespace none", to.address))
         .await
         .failed(1, "the target");
@@ -182,6 +186,55 @@ async fn sigusr1_ends_it_only_once_the_last_write_has_arrived() {
     fill(&source, 100, "v").await;
     copy.stop(Signal::USR1).await.succeeded().told("done: 100 read, 100 copied");
     assert_eq!(contents(&source).await, contents(&to.client().await).await);
+}
+
+#[tokio::test]
+async fn a_cut_over_that_is_stopped_before_its_end_fails() {
+    let ((server, source), (target, _)) = (embedded(1).await, stage(1).await);
+    let (from, (target_proxy, to)) = (Shell::at(server.address()), behind_a_proxy(&target));
+    let mut copy = from.subscribe(&format!("copy --follow --to {}", to.address)).await;
+    let muted = target_proxy.calls(Method::WRITES).mute();
+    source.put("/a", "").await.unwrap();
+    muted.fired().await;
+    copy.signal(Signal::USR1);
+    // Two signals that are pending together can be seen in either order.
+    sleep(Duration::from_secs(1)).await;
+    let ended = copy.stop(Signal::TERM).await.told("before the target had every write");
+    assert_eq!(ended.status, Some(1));
+}
+
+#[tokio::test]
+async fn deletes_that_the_target_loses_are_made_again_and_a_range_delete_reads_only_its_keys() {
+    let ((server, source), (mut target_server, _)) = (embedded(1).await, embedded(1).await);
+    let (from, to) = (Shell::at(server.address()), Shell::at(target_server.address()));
+    fill(&source, 10, "old").await;
+    let mut copy = from.subscribe(&format!("copy --follow --to {}", to.address)).await;
+    let backup = target_server.store().backup();
+    source.put("/fill/1", "new").await.unwrap();
+    until_equal(&source, &to.client().await).await;
+    source.delete_range("/fill/1", "/fill/4").await.unwrap();
+    until_equal(&source, &to.client().await).await;
+    target_server.restore(&backup).await.unwrap();
+    until_equal(&source, &to.client().await).await;
+    copy.stop(Signal::USR1).await.succeeded().told("done: 18 read, 11 copied, 6 deleted");
+}
+
+#[tokio::test]
+async fn a_wider_range_that_oxia_hides_behind_another_is_deleted_too() {
+    let ((server, source), (_b, to)) = (embedded(1).await, stage(1).await);
+    let (proxy, from) = behind_a_proxy(&server);
+    proxy.calls(Method::GetNotifications).rewrite(|mut batch: NotificationBatch| {
+        let ends = batch
+            .notifications
+            .iter_mut()
+            .filter_map(|it| it.value.as_mut()?.key_range_last.as_mut());
+        ends.for_each(|end| *end = "/fill/3".into());
+        vec![batch]
+    });
+    fill(&source, 10, "v").await;
+    let _copy = from.subscribe(&format!("copy --follow --to {}", to.address)).await;
+    source.delete_range("/fill/1", "/fill/8").await.unwrap();
+    until_equal(&source, &to.client().await).await;
 }
 
 #[tokio::test]

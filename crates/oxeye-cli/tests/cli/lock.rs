@@ -217,3 +217,27 @@ async fn ctrl_c_is_the_commands_own_business_and_a_sigint_from_elsewhere_stops_i
     assert_eq!(holder.line().await, "alive");
     assert!(holder.stop(Signal::INT).await.quietly(137).text().contains("interrupted"));
 }
+
+#[cfg(target_os = "linux")]
+#[tokio::test]
+async fn ctrl_c_reaches_a_command_with_a_group_of_its_own_and_then_ends_the_program_itself() {
+    let ((_server, shell), mut terminal) = (stage(1).await, Terminal::new());
+    let _handler = tokio::signal::unix::signal(Signal::INT.as_raw().into()).unwrap();
+    let mut holder = on_terminal(&shell, &terminal, "exec setsid sh -c 'echo up; exec sleep 600'");
+    holder.line().await;
+    terminal.press("\x03").await;
+    assert_eq!(holder.ended().await.status, None);
+    shell.ok("lock jobs --timeout 0 -- true").await;
+}
+
+#[cfg(target_os = "linux")]
+#[tokio::test]
+async fn a_signal_that_comes_twice_does_not_end_the_commands_clean_up() {
+    let (_server, shell) = stage(1).await;
+    let script = "trap 'echo begun; sleep 1 && echo tidied; exit' TERM; echo up; sleep 600 & wait";
+    let mut holder = locked(&shell, "", script);
+    holder.line().await;
+    holder.signal(Signal::TERM);
+    assert_eq!(holder.line().await, "begun");
+    assert_eq!(holder.stop(Signal::TERM).await.quietly(0).text(), "tidied\n");
+}

@@ -9,12 +9,17 @@ async fn a_script_runs_on_one_connection_past_its_failures() {
     let (server, _) = stage(1).await;
     let proxy = Proxy::start(&server).unwrap();
     let shell = Shell::at(proxy.address());
-    let script = "\u{feff}put /a 'b c'\r\n\r\n# a comment\nget /none\nfrob\nget '/a\nput /b -c\nlist --json\nget /a\nexit\nlist";
-    let ended = shell.feed("shell", script).await.told("key not found").told("frob").told("quote");
-    assert_eq!((ended.status, ended.stderr.lines().count()), (Some(1), 4));
+    let script = "\u{feff}put /a 'b c'\r\n\r\n# a comment\nget /none\nfrob\nput /b -c\nlist --json\nget /a\nexit\nlist";
+    let ended = shell.feed("shell", script).await.told("key not found").told("frob");
+    assert_eq!((ended.status, ended.stderr.lines().count()), (Some(1), 3));
     assert!(ended.text().ends_with("}\n{\"key\":\"/a\"}\nb c\n"), "{ended:?}");
     assert_eq!(proxy.accepted_connections(), 1);
     assert!(shell.feed("shell", "help get").await.quietly(0).text().contains("--comparison-type"));
+    let ended =
+        shell.feed("shell", "put /b '\x08\ndelete /a\n'\nget \\\n/b\nget /a\nget '/a").await;
+    assert!(
+        ended.failed(1, "a quote is not closed").text().ends_with("}\n\x08\ndelete /a\n\nb c\n")
+    );
     assert!(!shell.path("oxeye/history").exists());
 }
 

@@ -60,6 +60,7 @@ async fn a_bad_line_is_reported_with_its_number_before_anything_is_written() {
     for (bad, cause) in [
         (r#"{"key":"/x"}"#, "no \"value\""),
         (r#"{"key":"__oxia/x","value":""}"#, "__oxia/"),
+        (r#"{"key":"/x","value":"","indexes":[{"name":"a/b","key":"k"}]}"#, "an index name"),
         (r#"{"key":"app/limit","flags":0,"value":"MTA="}"#, "Consul"),
     ] {
         let file = format!("{}\n{bad}\n{}", lines(500), lines(1));
@@ -80,6 +81,7 @@ async fn an_export_that_was_cut_anywhere_is_refused_and_one_that_was_filtered_is
     for cut in cuts.chain([
         export[..export.len() - 9].into(),
         lines[..2].concat() + &export,
+        lines[2..].concat(),
         cut_format_1.into(),
     ]) {
         to.save("cut", &cut);

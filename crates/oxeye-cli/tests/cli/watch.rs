@@ -228,7 +228,7 @@ async fn a_signal_stops_a_command_that_hangs_and_its_event_comes_again() {
     let (_server, shell) = stage(1).await;
     let keys = backlog(&shell).await;
     let mut watch = Running::start(
-        shell.command("watch --cursor-file c -- sh -c").arg("echo up; exec sleep 600"),
+        shell.command("watch --cursor-file c -- sh -c").arg("echo up; sleep 600; true"),
     );
     assert_eq!([watch.line().await, watch.line().await], ["ready", "up"]);
     watch.stop(Signal::TERM).await.quietly(0);

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use oxeye_proto::hash::{HashRange, key_hash};
-use oxeye_proto::messages::{PutRequest, SecondaryIndex};
+use oxeye_proto::messages::SecondaryIndex;
 
 use super::job::{Joint, Operation, Owner, PutOptions, WriteJob};
 use super::{submit, validate};
@@ -212,23 +212,34 @@ impl Put {
         self.with(|options| options.request.override_modifications_count = Some(count))
     }
 
+    /// Fails as the put would if it breaks a rule or a limit that holds on every server. It sends
+    /// nothing.
+    pub fn check(mut self) -> Result<()> {
+        self.complete().map_err(|error| error.for_key(&self.common.key))
+    }
+
+    /// Fills in what follows from the options, and validates the result.
+    #[inline]
+    fn complete(&mut self) -> Result<()> {
+        if let Some(partition_key) = self.common.partition_key() {
+            self.options.get_or_insert_default().request.partition_key = Some(partition_key);
+        }
+        let (key, size) = (&self.common.key, self.common.key.len() + self.value.len());
+        let Some(options) = &mut self.options else { return validate::put(key, size, None) };
+        if options.sequence && options.deltas().is_empty() {
+            return Err(Error::invalid("a sequence put needs at least one delta"));
+        }
+        options.expansion = validate::expansion(key, options);
+        validate::put(key, size + options.size(), Some((&options.request, options.is_ephemeral())))
+    }
+
     #[inline]
     fn prepare(mut self) -> Result<Prepared> {
-        if let Some(partition_key) = self.common.partition_key() {
-            self = self.with(|options| options.request.partition_key = Some(partition_key));
-        }
-        if let Some(options) = &mut self.options {
-            options.expansion = validate::expansion(&self.common.key, options);
-        }
+        let checked = self.complete();
         let (reply, receiver) = self.common.responder("put");
         let put = Operation::Put { value: self.value, options: self.options, reply: Some(reply) };
         let (client, job) = self.common.into_job(put);
-        let options = job.put_options();
-        if options.is_some_and(|options| options.sequence && options.deltas().is_empty()) {
-            return Err(refuse(job, Error::invalid("a sequence put needs at least one delta")));
-        }
-        let options: Option<(&PutRequest, bool)> = options.map(|o| (&o.request, o.is_ephemeral()));
-        match validate::put(&job.key, job.size(), options) {
+        match checked {
             Ok(()) => Ok((client, job, receiver)),
             Err(error) => Err(refuse(job, error)),
         }

@@ -64,6 +64,11 @@ impl PutOptions {
         &self.request.sequence_key_delta
     }
 
+    /// The bytes that they add to a put, with what the server makes of them.
+    pub(super) fn size(&self) -> usize {
+        self.request.encoded_len() + self.expansion
+    }
+
     pub(super) fn is_ephemeral(&self) -> bool {
         !matches!(self.owner, Owner::Nobody)
     }
@@ -98,8 +103,7 @@ impl WriteJob {
         self.key.len()
             + match &self.operation {
                 Operation::Put { value, options, .. } => {
-                    value.len()
-                        + options.as_ref().map_or(0, |it| it.request.encoded_len() + it.expansion)
+                    value.len() + options.as_ref().map_or(0, |it| it.size())
                 }
                 Operation::Delete { partition_key, .. } => {
                     partition_key.as_ref().map_or(0, |k| k.len())

@@ -6,24 +6,31 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use bytes::Bytes;
 use futures_util::future::try_join_all;
-use oxeye::ErrorKind;
+use oxeye::{ErrorKind, Key};
 use tokio::time::{Instant, sleep};
 
 use super::target::{Change, Target};
-use super::{CHUNK_BYTES, CHUNK_KEYS};
+use super::{CHUNK_BYTES, CHUNK_KEYS, ROUND_KEYS};
 use crate::output::{records, tell};
 use crate::transfer::item::Item;
 use crate::transfer::placement::Rehearsal;
 use crate::transfer::source::Source;
 use crate::transfer::staging::Staging;
 
-/// How many keys are read at first, while nothing is known of their values' size.
-const FIRST_KEYS: usize = 16;
+/// How many keys are read at once. It is fewer after large values, and the least at first.
+const READ_KEYS: (usize, usize) = (8, 128);
 /// How often a copy that does not follow tries one step.
 const ATTEMPTS: u32 = 5;
 
 /// Keys that have changed, each with the source's shards that have said so.
 pub(super) type Dirty = BTreeMap<Bytes, BTreeSet<i64>>;
+
+/// A range that one of the source's shards has deleted. An empty end is open.
+pub(super) struct Range {
+    pub(super) shard: i64,
+    pub(super) start: Key,
+    pub(super) end: Key,
+}
 
 pub(super) struct Copier<'a> {
     pub(super) source: Source,
@@ -74,18 +81,19 @@ impl Copier<'_> {
             tokio::task::consume_budget().await;
         }
         self.apply(&mut chunk).await?;
-        self.target.doubts_indexes = false;
 
         if is_first {
             rehearsal.tell();
-            let (prefix, prunes) = (&self.source.prefix, self.prunes);
+        }
+        if std::mem::take(&mut self.target.may_have_lost_writes) || is_first {
+            let (prefix, prunes) = (&self.source.prefix, self.prunes && is_first);
             let others = self.retry.run(async || self.target.sweep(prefix, prunes).await).await?;
-            if others > 0 && !prunes {
-                let others = records(others);
+            if others > 0 {
+                let (others, remedy) = (records(others), "--prune deletes those");
                 tell(
                     "note",
                     format_args!(
-                        "the target also has {others} that this copy did not write; --prune deletes those"
+                        "the target also has {others} that this copy did not write; {remedy}"
                     ),
                 );
             }
@@ -94,19 +102,64 @@ impl Copier<'_> {
         Ok(())
     }
 
-    /// Copies what the source has under these keys now.
-    pub(super) async fn copy_keys(&mut self, mut dirty: Dirty) -> Result<()> {
-        // A record may have moved, so the shards of earlier copies are asked too.
-        let ledger = self.target.ledger.view()?;
-        for (key, shards) in &mut dirty {
-            shards.extend(ledger.get(key)?.iter().map(|copy| copy.source_shard));
-        }
-        drop(ledger);
-        match self.copy_from_shards(&dirty).await {
+    /// Copies what the source has under these keys, and in these ranges, now.
+    pub(super) async fn copy_changes(&mut self, mut dirty: Dirty, ranges: &[Range]) -> Result<()> {
+        let is_done = async {
+            if !ranges.is_empty() && !self.add_ranges(&mut dirty, ranges).await? {
+                return Ok(false);
+            }
+            // A record may have moved, so the shards of earlier copies are asked too.
+            let ledger = self.target.ledger.view()?;
+            for (key, shards) in &mut dirty {
+                shards.extend(ledger.get(key)?.iter().map(|copy| copy.source_shard));
+            }
+            drop(ledger);
+            self.copy_from_shards(&dirty).await
+        };
+        match is_done.await {
             Ok(true) => Ok(()),
             Err(error) if kind(&error) != Some(ErrorKind::ShardNotFound) => Err(error),
             _ => self.copy_all().await,
         }
+    }
+
+    /// Adds the copied keys in `ranges`. Returns false if they are too many, or may not be all:
+    /// Oxia can hide a wider range behind one with the same start, which then takes the next key.
+    async fn add_ranges(&self, dirty: &mut Dirty, ranges: &[Range]) -> Result<bool> {
+        let Ok(order) = self.source.client.key_order().await else { return Ok(false) };
+        let (ledger, mut next) =
+            (self.target.ledger.view()?, vec![None::<(Bytes, i64)>; ranges.len()]);
+        for key in ledger.keys()? {
+            let key = key?;
+            for (Range { shard, start, end }, next) in ranges.iter().zip(&mut next) {
+                let is_inside = end.is_empty() || order.compare(&key, end).is_lt();
+                let is_nearer =
+                    || next.as_ref().is_none_or(|(other, _)| order.compare(&key, other).is_lt());
+                if order.compare(&key, start).is_lt() || !(is_inside || is_nearer()) {
+                    continue;
+                }
+                match ledger.get(&key)?.iter().find(|copy| copy.source_shard == *shard) {
+                    Some(_) if is_inside => _ = dirty.entry(key.clone()).or_default(),
+                    Some(copy) => *next = Some((key.clone(), copy.source_version)),
+                    None => {}
+                }
+            }
+            if dirty.len() > 2 * ROUND_KEYS {
+                return Ok(false);
+            }
+            tokio::task::consume_budget().await;
+        }
+        for (range, (key, version)) in
+            ranges.iter().zip(next).filter_map(|(range, next)| Some((range, next?)))
+        {
+            let get = async || {
+                Ok(self.source.client.get(key.clone()).shard(range.shard).without_value().await?)
+            };
+            if self.retry.on_one_shard(get).await?.is_none_or(|now| now.version.id != version) {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     /// Returns false if one of the shards is gone.
@@ -122,7 +175,8 @@ impl Copier<'_> {
             let read = async || self.source.entries(shard, |key| dirty.contains_key(key)).await;
             entries.insert(shard.id, (shard, retry.on_one_shard(read).await?));
         }
-        let (mut keys, mut count) = (dirty.iter().peekable(), FIRST_KEYS);
+        let (mut keys, mut count) = (dirty.iter().peekable(), READ_KEYS.0);
+        let (mut chunk, mut bytes) = (Vec::new(), 0);
         while keys.peek().is_some() {
             let (some, source, entries) =
                 (Vec::from_iter(keys.by_ref().take(count)), &self.source, &entries);
@@ -131,11 +185,16 @@ impl Copier<'_> {
                 Ok((key.clone(), try_join_all(gets).await?.into_iter().flatten().collect()))
             };
             let read = async || try_join_all(some.iter().map(read_key)).await;
-            let mut chunk: Vec<Change> = retry.on_one_shard(read).await?;
-            let sizes = || chunk.iter().flat_map(|(_, items)| items).map(Item::bytes);
+            let mut read: Vec<Change> = retry.on_one_shard(read).await?;
+            let sizes = || read.iter().flat_map(|(_, items)| items).map(Item::bytes);
             self.target.progress.read.update(|read| read + sizes().count() as u64);
-            count = (CHUNK_BYTES / sizes().max().unwrap_or(1)).clamp(1, CHUNK_KEYS.min(count * 16));
-            self.apply(&mut chunk).await?;
+            count = (CHUNK_BYTES / sizes().max().unwrap_or(1)).clamp(1, READ_KEYS.1);
+            bytes += sizes().sum::<usize>();
+            chunk.append(&mut read);
+            if bytes >= CHUNK_BYTES || chunk.len() >= CHUNK_KEYS || keys.peek().is_none() {
+                bytes = 0;
+                self.apply(&mut chunk).await?;
+            }
         }
         Ok(true)
     }

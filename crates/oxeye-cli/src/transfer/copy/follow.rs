@@ -10,12 +10,12 @@ use futures_util::future::LocalBoxFuture;
 use oxeye::{Client, Cursor, ErrorKind, Event, Notifications};
 use tokio::time::{Instant, sleep_until};
 
-use super::CHUNK_BYTES;
-use super::copier::{Copier, Dirty};
+use super::copier::{Copier, Dirty, Range};
+use super::{CHUNK_BYTES, ROUND_KEYS};
 use crate::output::Output;
 
-/// The most keys of one round.
-const ROUND_KEYS: usize = 100_000;
+/// With more range deletes than this in one round, everything is compared.
+const ROUND_RANGES: usize = 64;
 /// How often the source's position is read.
 const FENCE_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -24,15 +24,26 @@ const FENCE_INTERVAL: Duration = Duration::from_secs(1);
 struct Round {
     dirty: Dirty,
     bytes: usize,
-    /// After a gap or a range delete, nothing says which keys have changed.
+    ranges: Vec<Range>,
+    /// After a gap, nothing says which keys have changed.
     needs_all: bool,
 }
 
 impl Round {
     fn add(&mut self, batch: oxeye::Result<Option<Vec<Event>>>) -> Result<()> {
         for event in batch?.context("the subscription has ended")? {
-            match event.key() {
-                Some(key) if !self.needs_all => {
+            match (event.key(), &event) {
+                _ if self.needs_all => {}
+                (_, Event::RangeDeleted { start, end, shard, .. })
+                    if self.ranges.len() < ROUND_RANGES =>
+                {
+                    self.ranges.push(Range {
+                        shard: *shard,
+                        start: start.clone(),
+                        end: end.clone(),
+                    });
+                }
+                (Some(key), _) => {
                     self.bytes += key.len();
                     self.dirty.entry(key.clone().into()).or_default().insert(event.shard());
                 }
@@ -107,7 +118,7 @@ pub(super) async fn run(
             }
             loss = next_gap(&mut losses) => {
                 loss.context("cannot follow the target")?;
-                (round.needs_all, copier.target.doubts_indexes) = (true, true);
+                (round.needs_all, copier.target.may_have_lost_writes) = (true, true);
             }
             batch = events.next_batch() => round.add(batch)?,
             // Batches without a wanted event move the cursor, and wake nobody.
@@ -122,12 +133,12 @@ pub(super) async fn run(
         if round.needs_all {
             while let Some(loss) = tokio::task::unconstrained(next_gap(&mut losses)).now_or_never()
             {
-                copier.target.doubts_indexes = loss.map(|()| true)?;
+                copier.target.may_have_lost_writes = loss.map(|()| true)?;
             }
             copier.copy_all().await?;
             (fence, reading) = (None, Some(read_fence(Instant::now())));
         } else {
-            copier.copy_keys(round.dirty).await?;
+            copier.copy_changes(round.dirty, &round.ranges).await?;
         }
         if let Some(passed) =
             fence.take_if(|it| reached.is_some_and(|cursor| it.is_behind(&cursor)))

@@ -6,11 +6,13 @@ mod ledger;
 mod progress;
 mod target;
 
+use std::cell::Cell;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use clap::Args;
-use oxeye::Client;
+use futures_util::FutureExt;
+use oxeye::{Client, Key};
 
 use self::copier::{Copier, Retry};
 use self::ledger::Ledger;
@@ -27,6 +29,8 @@ use crate::stop::Stop;
 /// So many keys, or records with so many bytes, are written at a time.
 const CHUNK_KEYS: usize = 4096;
 const CHUNK_BYTES: usize = 8 << 20;
+/// So many changed keys are gathered before they are read.
+const ROUND_KEYS: usize = 100_000;
 
 /// Copy records to another server or namespace, and keep them up to date
 ///
@@ -66,10 +70,17 @@ impl Copy {
         out: &mut Output,
         stop: &Stop,
     ) -> Result<()> {
-        let finish = stop.on_user_signal()?;
+        let (signal, is_finishing) = (stop.on_user_signal()?, &Cell::new(false));
+        let (finish, asked) = tokio::sync::oneshot::channel();
+        let listen = async {
+            signal.await;
+            is_finishing.set(finish.send(()).is_ok());
+            std::future::pending().await
+        };
         let target = hushed(self.target.builder(connection, client.namespace())?.connect());
         let target =
             &stop.interrupts(async { target.await.context("cannot reach the target") }).await?;
+        stop.interrupts(ensure_distinct(client, target, &self.selection.prefix())).await?;
         let ledger =
             self.ledger([(&connection.service_address, client), (&self.target.to, target)])?;
         let progress = &Progress::default();
@@ -81,7 +92,7 @@ impl Copy {
                     placer: Placer::new(target, &self.choice).await?,
                     ledger,
                     progress,
-                    doubts_indexes: false,
+                    may_have_lost_writes: false,
                 },
                 prunes: self.prune,
                 retry: Retry { for_ever: self.follow },
@@ -90,18 +101,27 @@ impl Copy {
                 return copier.copy_all().await;
             }
             let fences = connection.builder()?.connect().await?;
-            follow::run(&mut copier, &fences, finish, out).await
+            follow::run(&mut copier, &fences, asked.map(drop), out).await
         };
+        let mut is_done = false;
         let shown = async {
             tokio::select! {
                 biased;
+                () = listen => {}
                 never = progress.show() => match never {},
-                outcome = work => outcome,
+                outcome = work => is_done = outcome.map(|()| true)?,
             }
+            Ok(())
         };
-        let finished = async { shown.await.map(|()| tell("done", progress)) };
         let outcome =
-            if self.follow { stop.ends(finished).await } else { stop.interrupts(finished).await };
+            match if self.follow { stop.ends(shown).await } else { stop.interrupts(shown).await } {
+                Ok(()) if is_finishing.get() && !is_done => {
+                    Err(anyhow!("it was stopped before the target had every write"))
+                }
+                outcome => {
+                    outcome.map(|()| tell(if is_done { "done" } else { "stopped" }, progress))
+                }
+            };
         target.close().await;
         outcome
     }
@@ -110,11 +130,6 @@ impl Copy {
     fn ledger(&self, ends: [(&String, &Client); 2]) -> Result<Ledger> {
         let [from, to] =
             ends.map(|(address, client)| format!("{} at {address}", client.namespace()));
-        if from == to {
-            return Err(wrong_usage(
-                "the target is the source; give another --to or --to-namespace",
-            ));
-        }
         let job = format!("{:?} from {from} to {to}", self.selection.prefix());
         let path = match &self.state_file {
             Some(path) => path.clone(),
@@ -126,5 +141,33 @@ impl Copy {
         };
         Ledger::open(&path, &job)
             .with_context(|| format!("cannot use the state file {}", path.display()))
+    }
+}
+
+/// One namespace can have many addresses, and a copy onto itself would undo its writers' work.
+async fn ensure_distinct(source: &Client, target: &Client, prefix: &Key) -> Result<()> {
+    let layout =
+        |client: &Client| Vec::from_iter(client.shards().into_iter().map(|it| (it.id, it.hashes)));
+    let Some((shard, _)) = layout(source).pop().filter(|it| layout(target).contains(it)) else {
+        return Ok(());
+    };
+    // This record tells when the shard's leader was elected.
+    let term = async |client: &Client| client.get("__oxia/term").shard(shard).await.ok().flatten();
+    if let (Some(ours), Some(theirs), Some(again)) =
+        (term(source).await, term(target).await, term(source).await)
+        && ours == again
+        && ours != theirs
+    {
+        return Ok(());
+    }
+    let probe = [prefix, format!("/oxeye/copy-{:032x}", fastrand::u128(..)).as_bytes()].concat();
+    target.put(&probe[..], "").await?;
+    let found = source.get(&probe[..]).await;
+    target.delete(probe).await?;
+    match found? {
+        Some(_) => {
+            Err(wrong_usage("the target is the source; give another --to or --to-namespace"))
+        }
+        None => Ok(()),
     }
 }

@@ -6,7 +6,7 @@
 use anyhow::Result;
 use bytes::Bytes;
 use futures_util::future::{join_all, try_join_all};
-use oxeye::{Client, Key};
+use oxeye::{Client, Key, Record};
 use prost::Message;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
@@ -23,8 +23,9 @@ pub(super) struct Target<'a> {
     pub(super) placer: Placer,
     pub(super) ledger: Ledger,
     pub(super) progress: &'a Progress,
-    /// Whether index entries may be missing although their records are there, as after a split.
-    pub(super) doubts_indexes: bool,
+    /// It holds from a gap on the target until everything has been compared. Deleted records may
+    /// then be back, and index entries missing although their records are there.
+    pub(super) may_have_lost_writes: bool,
 }
 
 /// One key on one shard of the target.
@@ -34,12 +35,37 @@ struct Slot<'a> {
     noted: Option<Copied>,
 }
 
-/// The version id and the content of a record on the target.
-type Found = Option<(i64, u64)>;
+/// A record on the target.
+#[derive(Clone, Copy)]
+struct Found {
+    version: i64,
+    modified_ms: u64,
+    /// There is none for an ephemeral record, which is never a copy.
+    content: Option<u64>,
+}
 
-enum Write<'a> {
-    Put(&'a Item, &'a Place, Option<i64>),
-    Delete(&'a Bytes, i64, i64),
+impl Found {
+    /// Whether it is that `copy`, or older and so back only because the target has lost writes.
+    fn is(self, copy: &Copied) -> bool {
+        let (is_same, is_as_old) =
+            (self.content == Some(copy.content), self.modified_ms == copy.written_ms);
+        let matches = if copy.is_pending { is_same || is_as_old } else { is_same && is_as_old };
+        self.content.is_some() && (matches || self.modified_ms < copy.written_ms)
+    }
+}
+
+/// What is to be done in one [`Slot`], and what the ledger says meanwhile.
+enum Step<'a> {
+    Keep(Copied),
+    Put(Copied, &'a Item, &'a Place, Option<Found>),
+    Delete(Copied, i64, Found),
+}
+
+impl Step<'_> {
+    fn copy(&self) -> Copied {
+        let (Self::Keep(copy) | Self::Put(copy, ..) | Self::Delete(copy, ..)) = self;
+        copy.clone()
+    }
 }
 
 fn content(value: &[u8], modifications: i64) -> u64 {
@@ -59,34 +85,36 @@ impl Target<'_> {
             keys.iter().flat_map(|(key, slots, _)| slots.iter().map(|it| self.read(key, it.shard)));
         let mut found = try_join_all(reads).await?.into_iter();
 
-        let (mut writes, mut before, mut after) = (Vec::new(), Vec::new(), Vec::new());
+        let mut plans = Vec::new();
         for (key, slots, noted) in &keys {
-            let (mut copies, mut leaving) = (Vec::new(), Vec::new());
-            for (slot, found) in slots.iter().zip(&mut found) {
-                let own = found
-                    .filter(|it| slot.noted.iter().any(|noted| noted.contents.contains(&it.1)));
-                if let Some((item, place)) = &slot.wanted {
-                    let (copy, is_current) =
-                        self.copy_of(item, place, slot.noted.as_ref(), found, own);
-                    writes.extend((!is_current).then(|| Write::Put(item, place, copy.replaces)));
-                    copies.push(copy);
-                } else if let Some((version, _)) = own {
-                    writes.push(Write::Delete(key, slot.shard, version));
-                    leaving.extend(slot.noted.clone());
+            let steps: Vec<_> = slots
+                .iter()
+                .zip(&mut found)
+                .filter_map(|(slot, found)| self.step(slot, found))
+                .collect();
+            let copies: Vec<_> = steps.iter().map(Step::copy).collect();
+            if copies != *noted || !steps.iter().all(|step| matches!(step, Step::Keep(_))) {
+                plans.push((*key, steps, copies));
+            }
+        }
+        self.ledger.set(plans.iter().map(|(key, _, copies)| (*key, copies.clone())), &[])?;
+
+        let this = &*self;
+        let runs = plans
+            .iter()
+            .map(|(key, steps, _)| join_all(steps.iter().map(|step| this.take(key, step))));
+        let (mut outcomes, mut deleted) = (Vec::new(), Vec::new());
+        for ((key, steps, _), done) in plans.iter().zip(join_all(runs).await) {
+            let copies: oxeye::Result<Vec<_>> =
+                done.into_iter().filter_map(Result::transpose).collect();
+            outcomes.push((*key, copies?));
+            for step in steps {
+                if let Step::Delete(copy, _, found) = step {
+                    deleted.push((*key, copy.written_ms.max(found.modified_ms)));
                 }
             }
-            if !leaving.is_empty() {
-                after.push((*key, copies.clone()));
-            }
-            copies.append(&mut leaving);
-            before.extend((copies != *noted).then_some((*key, copies)));
         }
-        self.ledger.set(before)?;
-        join_all(writes.into_iter().map(|it| self.write(it)))
-            .await
-            .into_iter()
-            .collect::<oxeye::Result<()>>()?;
-        self.ledger.set(after)
+        self.ledger.set(outcomes, &deleted)
     }
 
     /// The shards on which a key is wanted, or may have been put before.
@@ -110,92 +138,99 @@ impl Target<'_> {
         Ok(slots)
     }
 
-    /// What the ledger is to say of `item`, and whether the target has it already. `own` is what
-    /// was `found`, if that is an earlier copy.
-    fn copy_of(
-        &self,
-        item: &Item,
-        place: &Place,
-        noted: Option<&Copied>,
-        found: Found,
-        own: Found,
-    ) -> (Copied, bool) {
-        let (indexes, partition_key) = (item.indexes.clone(), place.partition_key.clone());
-        let hidden = xxh3_64(&Item { indexes, partition_key, ..Item::default() }.encode_to_vec());
-        let wanted = content(&item.value, item.modifications.unwrap_or_default());
-        let (source_shard, hashes) = (item.shard, place.hashes);
-        let is_current = |noted: &&Copied| {
-            (noted.hidden, noted.contents.first()) == (hidden, Some(&wanted))
-                && found
-                    .is_some_and(|(id, content)| content == wanted && Some(id) != noted.replaces)
-                && !(self.doubts_indexes && !item.indexes.is_empty())
+    fn step<'a>(&self, slot: &'a Slot<'_>, found: Option<Found>) -> Option<Step<'a>> {
+        let own = slot.noted.as_ref().zip(found).filter(|(copy, found)| found.is(copy));
+        let Some((item, place)) = &slot.wanted else {
+            return own.map(|(copy, found)| Step::Delete(copy.clone(), slot.shard, found));
         };
-        if let Some(noted) = noted.filter(is_current) {
-            return (Copied { source_shard, hashes, ..noted.clone() }, true);
-        }
-        let contents = [wanted].into_iter().chain(own.map(|(_, content)| content)).collect();
-        (
-            Copied { source_shard, hashes, hidden, contents, replaces: found.map(|(id, _)| id) },
-            false,
-        )
+        let (indexes, partition_key) = (item.indexes.clone(), place.partition_key.clone());
+        let copy = Copied {
+            source_shard: item.shard,
+            source_version: item.history.version_id,
+            hashes: place.hashes,
+            hidden: xxh3_64(&Item { indexes, partition_key, ..Item::default() }.encode_to_vec()),
+            content: content(&item.value, item.modifications.unwrap_or_default()),
+            written_ms: own.map_or(0, |(copy, found)| copy.written_ms.max(found.modified_ms)),
+            is_pending: false,
+        };
+        let is_current = own.is_some_and(|(old, found)| {
+            (old.hidden, old.is_pending) == (copy.hidden, false)
+                && (found.content, found.modified_ms) == (Some(copy.content), old.written_ms)
+        });
+        Some(match is_current && (item.indexes.is_empty() || !self.may_have_lost_writes) {
+            true => Step::Keep(copy),
+            false => Step::Put(Copied { is_pending: true, ..copy }, item, place, found),
+        })
     }
 
-    async fn read(&self, key: &Bytes, shard: i64) -> oxeye::Result<Found> {
-        let record = self.client.get(key.clone()).shard(shard).await?;
-        // An ephemeral record is never a copy.
-        let count = |it: &oxeye::Version| if it.is_ephemeral() { -1 } else { it.modifications };
-        Ok(record.map(|it| (it.version.id, content(&it.value, count(&it.version)))))
-    }
-
-    async fn write(&self, write: Write<'_>) -> oxeye::Result<()> {
-        match write {
-            Write::Put(item, place, replaces) => {
+    /// Gives what the ledger says afterwards.
+    async fn take(&self, key: &Bytes, step: &Step<'_>) -> oxeye::Result<Option<Copied>> {
+        match step {
+            Step::Keep(copy) => Ok(Some(copy.clone())),
+            Step::Delete(_, shard, found) => self.delete(key, *shard, *found).await.map(|()| None),
+            Step::Put(copy, item, place, found) => {
                 let put = self.placer.put(item, place);
-                match replaces {
-                    Some(version) => put.if_version(version).await?,
-                    None => put.if_absent().await?,
+                let put = match found {
+                    Some(found) => put.if_version(found.version),
+                    None => put.if_absent(),
                 };
+                let written_ms = put.await?.version.modified_ms;
                 self.progress.copied.update(|count| count + 1);
-            }
-            Write::Delete(key, shard, version) => {
-                self.client.delete(key.clone()).shard(shard).if_version(version).await?;
-                self.progress.deleted.update(|count| count + 1);
+                Ok(Some(Copied { written_ms, is_pending: false, ..copy.clone() }))
             }
         }
+    }
+
+    async fn read(&self, key: &Bytes, shard: i64) -> oxeye::Result<Option<Found>> {
+        Ok(self.client.get(key.clone()).shard(shard).await?.map(
+            |Record { value, version, .. }| Found {
+                version: version.id,
+                modified_ms: version.modified_ms,
+                content: (!version.is_ephemeral()).then(|| content(&value, version.modifications)),
+            },
+        ))
+    }
+
+    async fn delete(&self, key: &Bytes, shard: i64, found: Found) -> oxeye::Result<()> {
+        self.client.delete(key.clone()).shard(shard).if_version(found.version).await?;
+        self.progress.deleted.update(|count| count + 1);
         Ok(())
     }
 
-    /// Counts the records under `prefix` that are no copies, and deletes them if it `prunes`.
-    /// Ephemeral ones belong to their sessions, and are left out.
+    /// Goes through the permanent records under `prefix` that are no present copies. It deletes
+    /// those that had been deleted before, or all if it `prunes`, and counts the others.
     pub(super) async fn sweep(&mut self, prefix: &Key, prunes: bool) -> Result<u64> {
         self.placer.refresh();
         let (ledger, mut count) = (self.ledger.view()?, 0);
         for shard in self.placer.shards(Hashes::ALL) {
+            let stays = async |key: Bytes| {
+                let Some(found) =
+                    self.read(&key, shard.id).await?.filter(|it| it.content.is_some())
+                else {
+                    return Ok(false);
+                };
+                let goes = prunes || Some(found.modified_ms) <= ledger.deleted(&key)?;
+                if goes {
+                    self.delete(&key, shard.id, found).await?;
+                }
+                anyhow::Ok(!goes)
+            };
             let mut keys = self.client.list().shard(shard.id).prefix(prefix).await?;
             let (mut others, hashes) = (Vec::new(), Hashes::from(&shard.hashes));
             loop {
                 let key = keys.try_next().await?;
                 if key.is_none() || others.len() == super::CHUNK_KEYS {
-                    let looks = others.drain(..).map(|key| self.sweep_one(key, shard.id, prunes));
-                    count += try_join_all(looks).await?.into_iter().filter(|it| *it).count() as u64;
+                    let stayed = try_join_all(others.drain(..).map(stays)).await?;
+                    count += stayed.into_iter().filter(|it| *it).count() as u64;
                 }
                 let Some(key) = key else { break };
                 let is_here =
                     |it: &Copied| hashes.contains(it.hashes) || it.hashes.contains(hashes);
                 if !ledger.get(&key)?.iter().any(is_here) {
-                    others.push(key);
+                    others.push(key.into());
                 }
             }
         }
         Ok(count)
-    }
-
-    async fn sweep_one(&self, key: Key, shard: i64, prunes: bool) -> oxeye::Result<bool> {
-        let record = self.client.get(&key).shard(shard).without_value().await?;
-        let Some(record) = record.filter(|it| !it.version.is_ephemeral()) else { return Ok(false) };
-        if prunes {
-            self.write(Write::Delete(&key.into(), shard, record.version.id)).await?;
-        }
-        Ok(true)
     }
 }

@@ -1,16 +1,38 @@
-//! This process's descendants. Only Linux can adopt orphans and list them.
+//! Running users' commands, and finding this process's descendants. Only Linux can adopt orphans and list them.
 
 use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::io;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitStatus};
 
+use anyhow::{Result, bail, ensure};
 use rustix::io::Errno;
-use rustix::process::{Pid, WaitOptions, wait};
+use rustix::process::{Pid, WaitOptions, getppid, wait};
+
+use crate::exit::cannot_run;
+
+pub(crate) const LAUNCH: &str = "--launch-a-command";
+
+/// The command `words`, which Linux kills when this process's main thread ends.
+pub(crate) fn dependent(words: impl IntoIterator<Item = OsString>) -> io::Result<Command> {
+    let mut command = helper("launch", LAUNCH)?;
+    command.arg(std::process::id().to_string()).args(words);
+    Ok(command)
+}
+
+/// The start of such a command, in its own process.
+pub(crate) fn launch(words: &[OsString]) -> Result<()> {
+    let [parent, program, arguments @ ..] = words else { bail!("no command was given") };
+    #[cfg(target_os = "linux")]
+    rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?;
+    ensure!(*parent == *Pid::as_raw(getppid()).to_string(), "the command's parent has ended");
+    Err(cannot_run(program, &Command::new(program).args(arguments).exec()))
+}
 
 /// This program again, also if its file has been replaced. Under its new `name`, a `pkill oxeye`
 /// passes it over.
-pub(super) fn helper(name: &str, role: &str) -> io::Result<Command> {
+pub(crate) fn helper(name: &str, role: &str) -> io::Result<Command> {
     let program =
         if cfg!(target_os = "linux") { "/proc/self/exe".into() } else { std::env::current_exe()? };
     let mut command = Command::new(program);
@@ -19,7 +41,7 @@ pub(super) fn helper(name: &str, role: &str) -> io::Result<Command> {
 }
 
 /// From now on, a descendant whose parent ends becomes this process's child.
-pub(super) fn adopt_orphans() -> io::Result<()> {
+pub(crate) fn adopt_orphans() -> io::Result<()> {
     #[cfg(target_os = "linux")]
     rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
     Ok(())
@@ -27,7 +49,7 @@ pub(super) fn adopt_orphans() -> io::Result<()> {
 
 /// Waits for any child to end, which a process with id 1 must do for all. It gives `None` when
 /// there are no more.
-pub(super) fn reap() -> Option<(Pid, ExitStatus)> {
+pub(crate) fn reap() -> Option<(Pid, ExitStatus)> {
     loop {
         match wait(WaitOptions::empty()) {
             Ok(Some((pid, status))) => return Some((pid, ExitStatus::from_raw(status.as_raw()))),
@@ -35,6 +57,11 @@ pub(super) fn reap() -> Option<(Pid, ExitStatus)> {
             Err(_) => return None,
         }
     }
+}
+
+/// Does the same for those that have ended already.
+pub(crate) fn reap_ended() {
+    while let Ok(Some(_)) = wait(WaitOptions::NOHANG) {}
 }
 
 /// A process as `/proc` shows it, which may be from outside our namespace of ids.
@@ -60,7 +87,7 @@ impl Entry {
 }
 
 /// All descendants, but for those that are `spared` and theirs.
-pub(super) fn descendants(spared: &[Pid]) -> Vec<Pid> {
+pub(crate) fn descendants(spared: &[Pid]) -> Vec<Pid> {
     let Some(own) = Entry::read("self") else { return Vec::new() };
     let mut children = BTreeMap::<_, Vec<_>>::new();
     for file in std::fs::read_dir("/proc").into_iter().flatten().flatten() {
@@ -83,7 +110,7 @@ pub(super) fn descendants(spared: &[Pid]) -> Vec<Pid> {
 }
 
 /// Whether the signal is ignored, as SIGHUP is under `nohup`. Only Linux tells without unsafe code.
-pub(super) fn is_ignored(signal: i32) -> bool {
+pub(crate) fn is_ignored(signal: i32) -> bool {
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
     let mask = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
     mask.and_then(|mask| u128::from_str_radix(mask.trim(), 16).ok())
@@ -91,6 +118,6 @@ pub(super) fn is_ignored(signal: i32) -> bool {
 }
 
 /// Whether this process has a controlling terminal.
-pub(super) fn has_terminal() -> bool {
+pub(crate) fn has_terminal() -> bool {
     std::fs::File::open("/dev/tty").is_ok()
 }
