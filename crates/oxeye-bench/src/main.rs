@@ -7,6 +7,7 @@
 mod chart;
 mod load;
 mod process;
+mod report;
 mod suite;
 mod table;
 #[path = "../../oxeye-server/tests/server/wire.rs"]

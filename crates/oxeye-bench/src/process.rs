@@ -7,7 +7,7 @@ use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use crate::Result;
-use crate::load::Report;
+use crate::report::Report;
 
 const CLIENT_CORE: &str = "0";
 const SERVER_CORE: &str = "1";

@@ -16,4 +16,5 @@ pages! {
     recipes "docs/recipes.md"
     server "docs/server.md"
     cluster "docs/cluster.md"
+    testing "docs/testing.md"
 }

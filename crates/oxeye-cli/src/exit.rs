@@ -79,6 +79,12 @@ pub(crate) fn status_of(status: ExitStatus) -> u8 {
     status.code().and_then(|code| code.try_into().ok()).unwrap_or(FAILED)
 }
 
+/// `error` with its causes, on one line. The client's errors show their own.
+pub(crate) fn describe(error: &Error) -> String {
+    let own = error.chain().position(|it| it.is::<oxeye::Error>()).map_or(usize::MAX, |at| at + 1);
+    error.chain().take(own).map(ToString::to_string).collect::<Vec<_>>().join(": ")
+}
+
 /// The status with which `error` ends the program.
 pub(crate) fn status_for(error: &Error) -> u8 {
     if let Some(Failure(status, _)) = error.downcast_ref() {

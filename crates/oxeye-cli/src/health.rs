@@ -13,21 +13,21 @@ use crate::options::Connection;
 use crate::output::Output;
 
 /// A probe must not outlast its own period.
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 /// Any key will do: that it is missing is an answer too.
 const KEY: &str = "/oxeye/health";
 
 pub(crate) async fn run(connection: &Connection, out: &mut Output) -> Result<()> {
     logs::hush();
-    let patience = connection.request_timeout.unwrap_or(PATIENCE);
-    let deadline = Instant::now() + patience;
-    let client = connection.builder()?.request_timeout(patience).connect().await?;
+    let time_limit = connection.request_timeout.unwrap_or(TIMEOUT);
+    let deadline = Instant::now() + time_limit;
+    let client = connection.builder()?.request_timeout(time_limit).connect().await?;
     let shards = client.shards();
     let ask = async |shard: &Shard| {
         let answer = timeout_at(deadline, client.get(KEY).shard(shard.id).without_value()).await;
         let silent = |_| match &shard.leader {
             Some(leader) => {
-                anyhow!("no answer within {patience:?} (shard {}, at {leader})", shard.id)
+                anyhow!("no answer within {time_limit:?} (shard {}, at {leader})", shard.id)
             }
             None => anyhow!("shard {} has no leader", shard.id),
         };

@@ -39,7 +39,7 @@ fn main() -> ExitCode {
     if let Some(Quietly(status)) = error.downcast_ref() {
         return (*status).into();
     }
-    tell("Error", format_args!("{error:#}"));
+    tell("Error", exit::describe(&error));
     exit::status_for(&error).into()
 }
 

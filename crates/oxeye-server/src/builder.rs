@@ -7,12 +7,14 @@ use std::time::Duration;
 use oxeye_proto::order;
 use tokio::net::TcpListener;
 
-use crate::catalog::{DEFAULT_NAMESPACE, Namespace};
 use crate::clock::Clock;
 use crate::features::Features;
 use crate::node::{Node, Settings};
-use crate::rpc::{self, Gate};
+use crate::rpc::{self, Acceptor};
+use crate::store::catalog::{DEFAULT_NAMESPACE, Namespace};
 use crate::store::{DiskOptions, Interceptor, Snapshot};
+#[cfg(feature = "tls")]
+use crate::tls::Source;
 use crate::{Error, ErrorKind, Server, limits};
 
 /// The order in which a server keeps and returns its keys.
@@ -191,7 +193,7 @@ impl Builder {
             None => Node::in_memory(settings.clone(), Snapshot::default(), &settings.layout()),
         };
         Ok(Server::run(
-            Gate {
+            Acceptor {
                 node,
                 token,
                 #[cfg(feature = "tls")]
@@ -256,5 +258,53 @@ impl fmt::Debug for Builder {
             .field("listen", &self.listen)
             .field("data_dir", &self.data_dir)
             .finish_non_exhaustive()
+    }
+}
+
+#[cfg(feature = "tls")]
+impl Builder {
+    /// Serves only TLS, with this certificate chain (the server's own first) and private key, both
+    /// in PEM. Needs the feature `tls`.
+    pub fn tls(mut self, certificates: impl AsRef<[u8]>, key: impl AsRef<[u8]>) -> Self {
+        self.tls.identity =
+            Some((Source::Text(certificates.as_ref().into()), Source::Text(key.as_ref().into())));
+        self
+    }
+
+    /// Accepts only clients with a certificate from one of these authorities, in PEM. Needs
+    /// [`Builder::tls`].
+    pub fn tls_client_ca(mut self, certificates: impl AsRef<[u8]>) -> Self {
+        self.tls.client_ca = Some(Source::Text(certificates.as_ref().into()));
+        self
+    }
+
+    /// Like [`Builder::tls`], from files. New connections use replaced files within 5 s. While the
+    /// files are half written or do not match, the old contents stay in use.
+    pub fn tls_files(mut self, certificates: impl Into<PathBuf>, key: impl Into<PathBuf>) -> Self {
+        self.tls.identity = Some((Source::File(certificates.into()), Source::File(key.into())));
+        self
+    }
+
+    /// Like [`Builder::tls_client_ca`], from a file that is followed as those of
+    /// [`Builder::tls_files`] are.
+    pub fn tls_client_ca_file(mut self, certificates: impl Into<PathBuf>) -> Self {
+        self.tls.client_ca = Some(Source::File(certificates.into()));
+        self
+    }
+}
+
+impl Server {
+    /// Starts a server with one shard in memory, on a free loopback port.
+    ///
+    /// # Errors
+    ///
+    /// If no port can be bound.
+    pub async fn in_memory() -> Result<Self, Error> {
+        Self::builder().start().await
+    }
+
+    /// The options of [`Server::in_memory`], to be changed.
+    pub fn builder() -> Builder {
+        Builder::default()
     }
 }

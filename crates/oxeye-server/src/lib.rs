@@ -17,11 +17,12 @@
 
 mod budget;
 mod builder;
-mod catalog;
+
 mod clock;
 #[cfg(feature = "control")]
 #[doc(hidden)]
 pub mod control;
+mod counters;
 mod error;
 mod features;
 mod health;
@@ -35,6 +36,7 @@ mod server;
 mod store;
 #[cfg(feature = "tls")]
 mod tls;
+mod watched;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

@@ -30,7 +30,7 @@ pub(crate) const TINY_MESSAGE_BYTES: usize = 16 << 10;
 /// A request up to this size never waits.
 pub(crate) const FREE_MESSAGE_BYTES: usize = 1 << 10;
 /// How long a call waits for that memory.
-pub(crate) const MEMORY_PATIENCE: Duration = Duration::from_secs(30);
+pub(crate) const MEMORY_TIMEOUT: Duration = Duration::from_secs(30);
 /// A call that has waited this long makes slow peers give theirs up.
 pub(crate) const MEMORY_PRESSURE: Duration = Duration::from_secs(5);
 /// A peer is slow with a message after this long, and a millisecond more for so many bytes.

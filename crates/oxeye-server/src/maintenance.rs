@@ -5,9 +5,9 @@ use std::path::Path;
 
 use oxeye_proto::order::KeyOrder;
 
-use crate::catalog::Catalog;
 use crate::features::Features;
 use crate::machine::{Editor, Keyspace};
+use crate::store::catalog::Catalog;
 use crate::store::{self, Direction, Finding, Inspection, Loss, Snapshot, Transaction, Unusable};
 use crate::{Error, ErrorKind};
 

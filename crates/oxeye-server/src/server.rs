@@ -9,59 +9,45 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpListener;
 use tokio::runtime::Handle;
 
-use crate::catalog::Catalog;
 use crate::node::{expire_sessions, trim_notifications, watch_disk};
-use crate::rpc::Gate;
+use crate::rpc::Acceptor;
+use crate::store::catalog::Catalog;
 use crate::store::{self, Transaction, Unusable};
-use crate::{Builder, Error, ErrorKind, Metrics};
+use crate::{Error, ErrorKind, Metrics};
 
 /// A running server. Dropping it stops it; [`Server::shutdown`] also waits until it has stopped.
 pub struct Server {
-    pub(crate) gate: Arc<Gate>,
+    pub(crate) acceptor: Arc<Acceptor>,
     local_addr: Option<SocketAddr>,
     runtime: Handle,
 }
 
 impl Server {
-    /// Starts a server with one shard in memory, on a free loopback port.
-    ///
-    /// # Errors
-    ///
-    /// If no port can be bound.
-    pub async fn in_memory() -> Result<Self, Error> {
-        Self::builder().start().await
-    }
-
-    /// The options of [`Server::in_memory`], to be changed.
-    pub fn builder() -> Builder {
-        Builder::default()
-    }
-
     /// A server that answers calls and does nothing by itself.
-    pub(crate) fn passive(gate: Gate) -> Self {
-        Self { gate: Arc::new(gate), local_addr: None, runtime: Handle::current() }
+    pub(crate) fn passive(acceptor: Acceptor) -> Self {
+        Self { acceptor: Arc::new(acceptor), local_addr: None, runtime: Handle::current() }
     }
 
-    pub(crate) fn run(gate: Gate, listener: Option<TcpListener>) -> Self {
-        let mut server = Self::passive(gate);
+    pub(crate) fn run(acceptor: Acceptor, listener: Option<TcpListener>) -> Self {
+        let mut server = Self::passive(acceptor);
         server.local_addr = listener.as_ref().and_then(|listener| listener.local_addr().ok());
-        server.spawn(expire_sessions(server.gate.node.clone()));
-        server.spawn(trim_notifications(server.gate.node.clone()));
-        server.spawn(watch_disk(server.gate.node.clone()));
-        let budget = server.gate.node.budget.clone();
+        server.spawn(expire_sessions(server.acceptor.node.clone()));
+        server.spawn(trim_notifications(server.acceptor.node.clone()));
+        server.spawn(watch_disk(server.acceptor.node.clone()));
+        let budget = server.acceptor.node.budget.clone();
         server.spawn(async move { budget.evict_slow_readers().await });
         #[cfg(feature = "tls")]
-        if let Some(tls) = &server.gate.tls {
+        if let Some(tls) = &server.acceptor.tls {
             server.spawn(tls.clone().follow_files());
         }
         if let Some(listener) = listener {
-            server.spawn(server.gate.clone().listen(listener));
+            server.spawn(server.acceptor.clone().listen(listener));
         }
         server
     }
 
     fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
-        let node = &self.gate.node;
+        let node = &self.acceptor.node;
         node.tasks.spawn(node.stopping.clone().run_until_cancelled_owned(task));
     }
 
@@ -78,12 +64,12 @@ impl Server {
     /// Serves a connection that did not come through the listener, such as one end of a
     /// [`tokio::io::duplex`]. It returns at once, and the server owns the connection.
     pub fn serve_connection(&self, io: impl AsyncRead + AsyncWrite + Send + 'static) {
-        self.gate.node.tasks.spawn_on(self.gate.clone().serve(Box::pin(io)), &self.runtime);
+        self.acceptor.node.tasks.spawn_on(self.acceptor.clone().serve(Box::pin(io)), &self.runtime);
     }
 
     /// The server's metrics. `metrics().to_string()` is the text for Prometheus.
     pub fn metrics(&self) -> Metrics {
-        Metrics(self.gate.node.clone())
+        Metrics(self.acceptor.node.clone())
     }
 
     /// Waits until the server cannot store writes, and says why. Health checks then say
@@ -92,7 +78,7 @@ impl Server {
     /// [`ErrorKind::Storage`] is a disk that refuses writes or hangs, which ends by itself once it
     /// takes them again, or damage, which does not. [`ErrorKind::Crashed`] ends with a new start.
     pub async fn failure(&self) -> Error {
-        self.gate.node.health.until(false).await.expect("bad health has a cause").to_error()
+        self.acceptor.node.health.until(false).await.expect("bad health has a cause").to_error()
     }
 
     /// Writes the current state of all shards to the new data directory `to`, while the server
@@ -103,7 +89,7 @@ impl Server {
     /// If `to` is not empty or cannot be written, or the server's own data is damaged. No server
     /// starts on a copy that was not finished.
     pub async fn backup(&self, to: impl Into<PathBuf>) -> Result<(), Error> {
-        let (node, to) = (self.gate.node.clone(), to.into());
+        let (node, to) = (self.acceptor.node.clone(), to.into());
         let failed = format!("cannot copy the data to {}", to.display());
         let mut transaction = Transaction::new((*node.snapshot()).clone());
         let copying = self.runtime.spawn_blocking(move || {
@@ -122,7 +108,7 @@ impl Server {
     ///
     /// A peer that does not take its statuses is cut off after half a second.
     pub async fn shutdown(self) {
-        let node = &self.gate.node;
+        let node = &self.acceptor.node;
         node.stop();
         node.tasks.close();
         node.tasks.wait().await;
@@ -131,7 +117,7 @@ impl Server {
 
 impl Drop for Server {
     fn drop(&mut self) {
-        self.gate.node.stop();
+        self.acceptor.node.stop();
     }
 }
 

@@ -12,14 +12,14 @@ use rustls::server::WebPkiClientVerifier;
 use rustls::{RootCertStore, ServerConfig};
 use tokio_rustls::TlsAcceptor;
 
-use crate::{Builder, Error, ErrorKind, lock};
+use crate::{Error, ErrorKind, lock};
 
 /// How often files are read. New contents count once two readings agree.
 const READING_PAUSE: Duration = Duration::from_secs(2);
 const FILE_BYTES: u64 = 4 << 20;
 const CLIENT_CA: &str = "client CA";
 
-enum Source {
+pub(crate) enum Source {
     Text(Vec<u8>),
     File(PathBuf),
 }
@@ -27,8 +27,8 @@ enum Source {
 #[derive(Default)]
 pub(crate) struct TlsOptions {
     /// The certificate chain and its private key.
-    identity: Option<(Source, Source)>,
-    client_ca: Option<Source>,
+    pub(crate) identity: Option<(Source, Source)>,
+    pub(crate) client_ca: Option<Source>,
 }
 
 /// What the sources held at one time.
@@ -43,37 +43,6 @@ struct Pem {
 pub(crate) struct Tls {
     options: TlsOptions,
     current: Mutex<(Pem, TlsAcceptor)>,
-}
-
-impl Builder {
-    /// Serves only TLS, with this certificate chain (the server's own first) and private key, both
-    /// in PEM. Needs the feature `tls`.
-    pub fn tls(mut self, certificates: impl AsRef<[u8]>, key: impl AsRef<[u8]>) -> Self {
-        self.tls.identity =
-            Some((Source::Text(certificates.as_ref().into()), Source::Text(key.as_ref().into())));
-        self
-    }
-
-    /// Accepts only clients with a certificate from one of these authorities, in PEM. Needs
-    /// [`Builder::tls`].
-    pub fn tls_client_ca(mut self, certificates: impl AsRef<[u8]>) -> Self {
-        self.tls.client_ca = Some(Source::Text(certificates.as_ref().into()));
-        self
-    }
-
-    /// Like [`Builder::tls`], from files. New connections use replaced files within 5 s. While the
-    /// files are half written or do not match, the old contents stay in use.
-    pub fn tls_files(mut self, certificates: impl Into<PathBuf>, key: impl Into<PathBuf>) -> Self {
-        self.tls.identity = Some((Source::File(certificates.into()), Source::File(key.into())));
-        self
-    }
-
-    /// Like [`Builder::tls_client_ca`], from a file that is followed as those of
-    /// [`Builder::tls_files`] are.
-    pub fn tls_client_ca_file(mut self, certificates: impl Into<PathBuf>) -> Self {
-        self.tls.client_ca = Some(Source::File(certificates.into()));
-        self
-    }
 }
 
 impl Source {

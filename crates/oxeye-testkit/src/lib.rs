@@ -30,6 +30,7 @@ mod method;
 mod network;
 mod process;
 mod proxy;
+mod raw;
 mod server;
 mod status;
 mod tasks;
@@ -39,9 +40,9 @@ pub use cluster::Cluster;
 pub use harness::{run, simulate};
 pub use method::Method;
 pub use network::{Connecting, Connection, Network};
-pub use proxy::{Call, Calls, Cut, End, Fault, Proxy};
+pub use proxy::{Call, Calls, Cut, Fault, Proxy};
 pub use server::{Backup, KeyOrder, Protocol, Split, Store, TestServer, TestServerBuilder};
-pub use status::{Code, Reason, Status};
+pub use status::{Code, End, Reason, Status};
 
 /// Locks `mutex`, also after a panic, so that a failing test reports its own cause.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

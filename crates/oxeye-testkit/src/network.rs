@@ -92,15 +92,15 @@ impl Network {
     }
 
     /// Waits for `future`, and panics with `describe()` if it takes so long that it never will.
-    pub(crate) async fn patiently<T>(
+    pub(crate) async fn wait_or_panic<T>(
         &self,
         future: impl Future<Output = T>,
         describe: impl FnOnce() -> String,
     ) -> T {
-        let patience = Duration::from_secs(if self.is_in_process() { 3600 } else { 90 });
-        match tokio::time::timeout(patience, future).await {
+        let limit = Duration::from_secs(if self.is_in_process() { 3600 } else { 90 });
+        match tokio::time::timeout(limit, future).await {
             Ok(value) => value,
-            Err(_) => panic!("waited {patience:?} for {}", describe()),
+            Err(_) => panic!("waited {limit:?} for {}", describe()),
         }
     }
 }

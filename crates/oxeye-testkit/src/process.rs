@@ -12,7 +12,7 @@ use rustix::process::{Pid, kill_process};
 use tokio::time::{Instant, sleep};
 
 /// How long a process may take to start, to stop or to reach a state.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(90);
+pub(crate) const TIMEOUT: Duration = Duration::from_secs(90);
 /// How often a process's state is looked at.
 pub(crate) const POLL: Duration = Duration::from_millis(20);
 const LOG_LINES: usize = 10;
@@ -83,7 +83,7 @@ impl Process {
     }
 
     async fn exit(&mut self) -> io::Result<std::process::ExitStatus> {
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + TIMEOUT;
         while Instant::now() < deadline {
             if let Some(status) = self.child.try_wait()? {
                 return Ok(status);
@@ -98,7 +98,7 @@ impl Process {
         &mut self,
         ready: impl Fn() -> F,
     ) -> io::Result<()> {
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + TIMEOUT;
         while !ready().await {
             self.check()?;
             if Instant::now() > deadline {

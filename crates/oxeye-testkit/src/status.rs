@@ -177,3 +177,31 @@ impl fmt::Display for Status {
         write!(f, "{:?}: {}", self.code, self.message)
     }
 }
+
+/// How a call ended.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum End {
+    /// The client cancelled it.
+    Cancelled,
+    /// The client's connection closed.
+    Disconnected,
+    /// The server or a fault ended it with this status, which may be `Ok`.
+    Status(Status),
+    /// The server or a fault reset it, or the proxy lost the server.
+    Reset,
+    /// It ended in good order for HTTP/2, but without a gRPC status.
+    NoStatus,
+}
+
+impl End {
+    /// The end of a stream that closed in good order, with these trailers.
+    pub(crate) fn of(trailers: Option<&http::HeaderMap>) -> Self {
+        trailers.and_then(Status::from_trailers).map_or(Self::NoStatus, Self::Status)
+    }
+
+    /// The status, if the call ended with one.
+    pub fn status(&self) -> Option<&Status> {
+        if let Self::Status(status) = self { Some(status) } else { None }
+    }
+}

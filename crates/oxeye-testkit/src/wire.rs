@@ -4,11 +4,11 @@ use std::io;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use bytes::{Bytes, BytesMut};
+use bytes::Bytes;
 use h2::client::SendRequest;
 use h2::{RecvStream, SendStream};
 use http::HeaderMap;
-use oxeye_proto::frame::HEADER;
+use oxeye_proto::frame::{self, Deframer, HEADER};
 use oxeye_proto::method::MAX_MESSAGE_BYTES;
 use prost::Message;
 
@@ -68,31 +68,29 @@ impl From<h2::Error> for Item {
 /// Cuts a body into messages. It buffers one message and one DATA frame at most.
 pub(crate) struct Reader {
     body: RecvStream,
-    buffer: BytesMut,
+    deframer: Deframer,
 }
 
 impl Reader {
     pub(crate) fn new(body: RecvStream) -> Self {
-        Self { body, buffer: BytesMut::new() }
+        Self { body, deframer: Deframer::default() }
     }
 
     pub(crate) fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Item> {
         loop {
-            if let Some(&[_, a, b, c, d]) = self.buffer.first_chunk() {
-                let length = u32::from_be_bytes([a, b, c, d]) as usize;
-                if length > MAX_MESSAGE_BYTES {
-                    return Poll::Ready(Item::Reset(h2::Reason::ENHANCE_YOUR_CALM));
+            match self.deframer.next(MAX_MESSAGE_BYTES) {
+                Ok(None) => {}
+                Ok(Some(message)) => {
+                    let framed = frame::build(message.len(), |it| it.extend_from_slice(&message));
+                    return Poll::Ready(Item::Message(framed));
                 }
-                if self.buffer.len() >= HEADER + length {
-                    let message = self.buffer.split_to(HEADER + length);
-                    return Poll::Ready(Item::Message(message.freeze()));
-                }
+                Err(_) => return Poll::Ready(Item::Reset(h2::Reason::ENHANCE_YOUR_CALM)),
             }
             match ready!(self.body.poll_data(cx)) {
                 Some(Ok(data)) => {
                     // This fails only on a closed stream, which the next poll reports.
                     let _ = self.body.flow_control().release_capacity(data.len());
-                    self.buffer.extend_from_slice(&data);
+                    self.deframer.push(data);
                 }
                 Some(Err(error)) => return Poll::Ready(error.into()),
                 None => {

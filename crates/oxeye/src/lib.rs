@@ -28,57 +28,39 @@
 //! |---|---|---|
 //! | `tls` | on | TLS, with rustls |
 //! | `json` | off | Typed values, with serde |
+//! | `serde` | off | `Serialize` and `Deserialize` for events, records and cursors |
 //! | `otel` | off | Metrics, with OpenTelemetry |
 
-mod backoff;
-pub mod blocking;
-mod builder;
-mod client;
-mod config;
-mod context;
-mod error;
-#[cfg(feature = "json")]
-mod json;
-mod key;
-mod lane;
-mod metrics;
-mod prefetch;
-mod read;
+// The layers. `docs/architecture.md` has their order, in which none imports a later one.
+mod api;
+mod cluster;
 mod recipes;
-mod record;
-mod reply;
-mod routing;
+mod requests;
+mod runtime;
 mod session;
-mod shared;
-mod subscription;
-mod sync;
-mod throttle;
+mod stream;
 mod transport;
-mod write;
+mod types;
+mod watch;
 
-pub use builder::ClientBuilder;
-pub use client::Client;
-pub use error::{Error, ErrorKind, Result};
-pub use key::{Key, Value};
-pub use read::{Get, Row, Rows, Scan};
+pub use api::{
+    Client, ClientBuilder, Delete, DeleteRange, Get, Lock, MirrorBuilder, NotificationsBuilder,
+    Put, Scan, SequenceUpdatesBuilder, SharedResources, blocking, request,
+};
+pub use cluster::ShardUpdates;
 pub use recipes::{
-    Change, Changes, Election, Leader, Leaders, Leadership, Lock, LockGuard, Mirror, MirrorBuilder,
-    Records, Registration, RegistrationEvent, Snapshot,
+    Change, Changes, Election, Leader, Leaders, Leadership, LockGuard, Mirror, Records,
+    Registration, RegistrationEvent, Snapshot,
 };
-pub use record::{KeyOrder, PutResult, Record, Shard, Version};
-pub use reply::Reply;
+pub use requests::{MAX_KEY_BYTES, MAX_WRITE_BYTES, Reply, Row, Rows};
+pub use runtime::Metric;
 pub use session::{Lease, Session, SessionLoss, SessionLosses};
-pub use shared::SharedResources;
-pub use subscription::{
-    Cursor, Event, GapReason, Health, Listener, Notifications, NotificationsBuilder,
-    SequenceUpdate, SequenceUpdates, SequenceUpdatesBuilder, ShardUpdates, State, Status,
-    StatusWatch, Updates,
-};
+pub use stream::{Control, Listener, StatusWatch, Updates};
 #[cfg(feature = "tls")]
 pub use transport::Tls;
 pub use transport::Token;
-pub use write::{Delete, DeleteRange, MAX_KEY_BYTES, MAX_WRITE_BYTES, Put};
-
-#[cfg(all(doctest, feature = "tls"))]
-#[doc = include_str!("../../../docs/client.md")]
-struct RequestsManual;
+pub use types::{
+    Error, ErrorKind, ErrorReason, Event, GapReason, Health, Key, KeyOrder, PutResult, Record,
+    Result, Shard, State, Status, Value, Version,
+};
+pub use watch::{Cursor, Notifications, SequenceUpdate, SequenceUpdates};

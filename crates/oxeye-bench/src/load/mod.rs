@@ -11,9 +11,9 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use rustix::time::{ClockId, clock_gettime};
-use serde::{Deserialize, Serialize};
 
 use crate::Result;
+use crate::report::Report;
 
 pub(crate) const SHARDS: u32 = 3;
 const BATCH: usize = 1000;
@@ -46,25 +46,6 @@ enum Workload {
     LagRenewing,
     /// Subscribes and does nothing
     Idle,
-}
-
-/// What a load program measured after its warm-up.
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Report {
-    pub(crate) ops: u64,
-    pub(crate) seconds: f64,
-    /// Its own user and system time.
-    pub(crate) cpu_seconds: f64,
-    pub(crate) p50_us: f64,
-    pub(crate) p99_us: f64,
-    /// The peak over the whole run, in MiB.
-    pub(crate) rss_mb: f64,
-}
-
-impl Report {
-    pub(crate) fn thousands_per_cpu_second(&self) -> f64 {
-        self.ops as f64 / self.cpu_seconds / 1e3
-    }
 }
 
 fn key(number: u32) -> String {

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use oxeye::{Error, ErrorKind};
+use oxeye::{Error, ErrorKind, ErrorReason};
 use serde::Serialize;
 
 use super::dialler::Dial;
@@ -56,11 +56,11 @@ pub(super) fn diagnose(
 ) -> Finding {
     let kinds: Vec<_> =
         std::iter::successors(Some(error), |e| e.cause()).map(Error::kind).collect();
-    let text = error.to_string();
+
     let (step, wrong, fix) = (dial.and_then(|dial| of_dial(dial, path)))
-        .or_else(|| of_transport(&kinds, &text.to_lowercase(), path))
-        .unwrap_or_else(|| of_call(&kinds, &text.to_lowercase(), path, attempted));
-    Finding::failure(step, format!("{wrong} [{text}]"), fix)
+        .or_else(|| of_transport(error.reason(), &kinds, path))
+        .unwrap_or_else(|| of_call(&kinds, error.reason(), path, attempted));
+    Finding::failure(step, format!("{wrong} [{error}]"), fix)
 }
 
 fn of_dial(dial: &Dial, Path { target, is_leader, .. }: &Path) -> Option<Advice> {
@@ -100,56 +100,52 @@ fn of_dial(dial: &Dial, Path { target, is_leader, .. }: &Path) -> Option<Advice>
     Some((step, wrong, fix))
 }
 
-/// TLS libraries tell their failures apart only in words, so `text` is searched.
-fn of_transport(kinds: &[ErrorKind], text: &str, path: &Path) -> Option<Advice> {
-    let says = |words: &[&str]| words.iter().any(|word| text.contains(word));
+fn of_transport(reason: Option<ErrorReason>, kinds: &[ErrorKind], path: &Path) -> Option<Advice> {
     let tls = |wrong: &str, fix: &str| Some(advice(Step::Tls, wrong, fix));
-    if says(&["may want tls"]) {
-        return tls(
+    // Under TLS 1.3 a server refuses a client's certificate only after the handshake.
+    let late_refusal = kinds.contains(&ErrorKind::Tls).then_some(ErrorReason::ClientCertificate);
+    match reason.or(late_refusal)? {
+        ErrorReason::NotHttp2 => tls(
             "the peer does not speak gRPC in the clear",
             "if it serves TLS, put tls:// before the address or give --tls-ca; if not, this is the \
              port of something else, such as the metrics, or of a proxy that lacks HTTP/2",
-        );
-    }
-    if says(&["cannot connect: no answer"]) {
-        return Some(advice(
+        ),
+        ErrorReason::ConnectTimeout => Some(advice(
             if path.tls { Step::Tls } else { Step::Connection },
             format!("{} accepts connections, and then says nothing", path.target),
             "see whether the server is frozen or overloaded, and whether this is Oxia's client port",
-        ));
-    }
-    if !kinds.contains(&ErrorKind::Tls) && !says(&["tls handshake", "client certificate"]) {
-        return None;
-    }
-    if says(&["received fatal alert", "client certificate"]) {
-        tls(
+        )),
+        ErrorReason::ClientCertificate => tls(
             "the server wants a client certificate that it trusts",
             "give --tls-cert and --tls-key, with a certificate signed by the server's client CA",
-        )
-    } else if says(&["not valid for name", "notvalidforname"]) {
-        tls(
+        ),
+        ErrorReason::CertificateName => tls(
             "the server's certificate is for another name",
             "connect by a name in the certificate, or give that name with --tls-server-name",
-        )
-    } else if says(&["expired", "not valid yet", "notvalidyet"]) {
-        tls(
+        ),
+        ErrorReason::CertificateDates => tls(
             "the server's certificate has expired or is not valid yet",
             "renew the certificate, and check this machine's clock",
-        )
-    } else if says(&["invalid peer certificate"]) {
-        tls(
+        ),
+        ErrorReason::CertificateUntrusted => tls(
             "the server's certificate is not trusted",
             "give the certificate of the CA that signed it with --tls-ca",
-        )
-    } else {
-        tls(
+        ),
+        ErrorReason::NotTls => tls(
             "the server does not speak TLS",
             "leave out tls:// and the --tls options, or turn TLS on at the server",
-        )
+        ),
+        _ => None,
     }
 }
 
-fn of_call(kinds: &[ErrorKind], text: &str, path: &Path, attempted: Step) -> Advice {
+fn of_call(
+    kinds: &[ErrorKind],
+    reason: Option<ErrorReason>,
+    path: &Path,
+    attempted: Step,
+) -> Advice {
+    let is_authority = reason == Some(ErrorReason::Authority);
     let is = |kind| kinds.contains(&kind);
     if is(ErrorKind::Unauthenticated) && path.token {
         advice(
@@ -159,7 +155,7 @@ fn of_call(kinds: &[ErrorKind], text: &str, path: &Path, attempted: Step) -> Adv
         )
     } else if is(ErrorKind::Unauthenticated) {
         advice(Step::Token, "the server wants a token", "give --auth-token-file or --auth-token")
-    } else if is(ErrorKind::PermissionDenied) && text.contains("authority") {
+    } else if is(ErrorKind::PermissionDenied) && is_authority {
         let name = path.authority();
         advice(
             Step::Authority,
@@ -170,7 +166,7 @@ fn of_call(kinds: &[ErrorKind], text: &str, path: &Path, attempted: Step) -> Adv
                  address, spelled exactly as it is there, with -a or --authority"
             ),
         )
-    } else if is(ErrorKind::InvalidArgument) && text.contains("authority") {
+    } else if is(ErrorKind::InvalidArgument) && is_authority {
         advice(
             Step::Authority,
             "the authority that reaches the server is not host:port",

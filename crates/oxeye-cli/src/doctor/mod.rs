@@ -18,7 +18,7 @@ use crate::logs;
 use crate::options::Connection;
 use crate::output::Output;
 
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 const SHARDS_AT_ONCE: usize = 64;
 const ROUND_TRIPS: usize = 3;
 const SLOW_ROUND_TRIP: Duration = Duration::from_millis(250);
@@ -30,12 +30,12 @@ pub(crate) async fn run(options: &Connection, out: &mut Output) -> Result<()> {
     let mut report = Report::new(out);
     let (mut reached, namespace) = (None, namespace(options).await?);
     for address in addresses(&options.service_address) {
-        let visit = Visit::start(&address, &namespace, options, &mut report).await?;
-        reached = reached.or(visit);
+        let check = EndpointCheck::start(&address, &namespace, options, &mut report).await?;
+        reached = reached.or(check);
     }
-    if let Some(visit) = reached {
-        let outcome = visit.check_shards(&mut report).await;
-        visit.client.close().await;
+    if let Some(check) = reached {
+        let outcome = check.check_shards(&mut report).await;
+        check.client.close().await;
         outcome?;
     }
     report.finish()
@@ -58,13 +58,13 @@ fn addresses(list: &str) -> impl Iterator<Item = String> {
 }
 
 /// A connection through one of the given addresses.
-struct Visit {
+struct EndpointCheck {
     client: Client,
     dialler: Dialler,
     path: Path,
 }
 
-impl Visit {
+impl EndpointCheck {
     /// Checks the steps up to the assignments.
     async fn start(
         address: &str,
@@ -72,14 +72,14 @@ impl Visit {
         options: &Connection,
         report: &mut Report<'_>,
     ) -> Result<Option<Self>> {
-        let patience = options.request_timeout.unwrap_or(PATIENCE);
+        let time_limit = options.request_timeout.unwrap_or(TIMEOUT);
         let dialler = Dialler::default();
         let connector = dialler.clone();
         let connected = (options.builder_for(address)?)
             .namespace(namespace)
-            .request_timeout(patience)
+            .request_timeout(time_limit)
             // Shorter, so that a silent peer is told from a silent call.
-            .connect_timeout(options.connect_timeout.unwrap_or(patience.mul_f64(0.8)))
+            .connect_timeout(options.connect_timeout.unwrap_or(time_limit.mul_f64(0.8)))
             .connector(move |target| connector.clone().dial(target))
             .connect()
             .await;

@@ -84,24 +84,14 @@ pub(crate) fn guard() -> Result<u8> {
     let (sender, events) = mpsc::sync_channel(64);
     listen(socket.try_clone()?, pid, &sender)?;
     let (group, grace) = (is_apart.then_some(pid), Grace { before_loss, after_signal });
-    let mut job = Job {
-        pid,
-        group,
-        grace,
-        until,
-        status: None,
-        ask_at: None,
-        kill_at: None,
-        is_lost: false,
-        signals: BTreeMap::new(),
-    };
-    let mut has_children = true;
+    let mut job = Job::new(pid, group, grace, until);
+let mut has_children = true;
     // Where orphans cannot be adopted, the group shows whether any is left.
     while has_children || group.is_some_and(|group| test_kill_process_group(group).is_ok()) {
         match events.recv_timeout(job.act()) {
             Ok(Event::Order(Order::Lease(until))) => job.until = until,
-            Ok(Event::Order(Order::Signal(signal))) => job.receive(signal).to_holder = true,
-            Ok(Event::Signal(signal)) => job.receive(signal).to_guard = true,
+            Ok(Event::Order(Order::Signal(signal))) => job.receive(signal, now()).to_holder = true,
+            Ok(Event::Signal(signal)) => job.receive(signal, now()).to_guard = true,
             // A command that has made a group of its own, as `timeout` does, has not had it.
             Ok(Event::Order(Order::Typed(signal))) => {
                 let _ = Signal::from_named_raw(signal).map(|it| kill_process_group(pid, it));
@@ -164,7 +154,12 @@ struct Received {
 }
 
 impl Job {
-    /// Does what is due, and says how long it may then wait.
+    fn new(pid: Pid, group: Option<Pid>, grace: Grace, until: Duration) -> Self {
+let (status, ask_at, kill_at, is_lost, signals) = Default::default();
+Self { pid, group, grace, until, status, ask_at, kill_at, is_lost, signals }
+}
+
+/// Does what is due, and says how long it may then wait.
     fn act(&mut self) -> Duration {
         let (now, last_call) = (now(), self.until.saturating_sub(self.grace.before_loss));
         self.pass_on_signals(now);
@@ -191,8 +186,8 @@ impl Job {
         }
     }
 
-    fn receive(&mut self, signal: i32) -> &mut Received {
-        let (at, stops) = (now(), [SIGINT, SIGTERM].contains(&signal));
+    fn receive(&mut self, signal: i32, at: Duration) -> &mut Received {
+let stops = [SIGINT, SIGTERM].contains(&signal);
         let is_over = |it: &Received| it.targets.is_none() && (!stops || it.at + REPEAT <= at);
         self.signals.retain(|number, it| *number != signal || !is_over(it));
         self.signals.entry(signal).or_insert_with(|| {
@@ -241,5 +236,18 @@ impl Job {
             None if self.status.is_none() => kill_process(self.pid, signal),
             None => Ok(()),
         };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_signal_that_comes_twice_at_once_is_passed_on_once() {
+        let grace = Grace { before_loss: LINGER, after_signal: LINGER };
+        let mut job = Job::new(Pid::INIT, None, grace, Duration::MAX);
+        let mut is_new = |at| job.receive(SIGTERM, at).targets.take().is_some();
+        assert!(is_new(Duration::ZERO) && !is_new(REPEAT / 2) && is_new(REPEAT));
     }
 }

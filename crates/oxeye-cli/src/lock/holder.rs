@@ -26,7 +26,7 @@ use crate::stop::Stop;
 /// How often the guard hears how long the lock lasts.
 const LEASE_INTERVAL: Duration = Duration::from_millis(50);
 /// How long the guard may take after a loss, before the holder does its work.
-const GUARD_PATIENCE: Duration = Duration::from_millis(300);
+const GUARD_TIMEOUT: Duration = Duration::from_millis(300);
 const KILL_INTERVAL: Duration = Duration::from_millis(10);
 /// The code of a signal that the kernel sent, as it does for a terminal.
 const FROM_KERNEL: i32 = if cfg!(target_os = "linux") { 0x80 } else { 0 };
@@ -85,7 +85,7 @@ impl Holder {
         let overdue = async {
             lock.lost().await;
             let _ = Order::Lost.send(&socket);
-            sleep(GUARD_PATIENCE).await;
+            sleep(GUARD_TIMEOUT).await;
         };
         let (mut overdue, mut ticks, mut told) =
             (std::pin::pin!(overdue), interval(LEASE_INTERVAL), now());

@@ -11,7 +11,7 @@ use tokio::runtime::Handle;
 
 /// So many keys are looked at, for so long.
 const KEYS: usize = 10_000;
-const PATIENCE: Duration = Duration::from_secs(1);
+const TIMEOUT: Duration = Duration::from_secs(1);
 
 pub(super) struct Completion {
     commands: clap::Command,
@@ -43,7 +43,7 @@ impl Completion {
             Ok::<_, oxeye::Error>(())
         };
         // What has come by then is offered.
-        let _ = tokio::time::timeout(PATIENCE, search).await;
+        let _ = tokio::time::timeout(TIMEOUT, search).await;
         found
     }
 }

@@ -13,6 +13,7 @@ use rustyline::history::FileHistory;
 use rustyline::{CompletionType, Config};
 
 use self::completion::{Completion, is_complete};
+use crate::exit::describe;
 use crate::exit::{FAILED, Quietly, one_line};
 use crate::options::state_directory;
 use crate::output::{Output, tell};
@@ -65,7 +66,7 @@ pub(crate) async fn run(client: &Client, out: &mut Output, stop: &Stop) -> Resul
             Err(error) if error.is::<Quietly>() => return Err(error),
             Err(error) => {
                 out.flush()?;
-                tell("Error", format_args!("{error:#}"));
+                tell("Error", describe(&error));
                 has_failed = true;
             }
         }

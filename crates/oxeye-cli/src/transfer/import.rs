@@ -11,6 +11,7 @@ use oxeye::{Client, PutResult, Reply};
 use super::input::{Input, Lines};
 use super::placement::{Choice, Placer, Rehearsal};
 use crate::exit::Quietly;
+use crate::exit::describe;
 use crate::output::{records, tell};
 use crate::stop::Stop;
 
@@ -70,7 +71,9 @@ impl Import {
                 tell("stopped", format_args!("at line {line}; {so_far}"));
                 return Err(error);
             }
-            Err(error) => bail!("line {line}: {error:#}; {so_far}, all before that line"),
+            Err(error) => {
+                bail!("line {line}: {}; {so_far}, all before that line", describe(&error))
+            }
             Ok(()) => {}
         }
         ensure!(writer.written == rehearsal.records, "the file changed meanwhile; {so_far}");

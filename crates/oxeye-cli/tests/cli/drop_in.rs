@@ -146,7 +146,7 @@ async fn every_flag_in_oxias_help_is_accepted() {
 
 #[tokio::test]
 #[ignore = "needs OXIA_BIN"]
-async fn r34_each_program_finds_and_deletes_what_the_other_writes() {
+async fn each_program_finds_and_deletes_what_the_other_writes() {
     let oxia = Oxia::find();
     for builder in [TestServer::builder().shards(3).embedded(), TestServer::builder().shards(10)] {
         let server = builder.start().await.unwrap();

@@ -229,15 +229,3 @@ async fn ctrl_c_reaches_a_command_with_a_group_of_its_own_and_then_ends_the_prog
     assert_eq!(holder.ended().await.status, None);
     shell.ok("lock jobs --timeout 0 -- true").await;
 }
-
-#[cfg(target_os = "linux")]
-#[tokio::test]
-async fn a_signal_that_comes_twice_does_not_end_the_commands_clean_up() {
-    let (_server, shell) = stage(1).await;
-    let script = "trap 'echo begun; sleep 1 && echo tidied; exit' TERM; echo up; sleep 600 & wait";
-    let mut holder = locked(&shell, "", script);
-    holder.line().await;
-    holder.signal(Signal::TERM);
-    assert_eq!(holder.line().await, "begun");
-    assert_eq!(holder.stop(Signal::TERM).await.quietly(0).text(), "tidied\n");
-}

@@ -12,13 +12,13 @@ pub use oxeye_proto::method::Method;
 use tokio::time::Instant;
 
 pub use self::split::Split;
-use crate::catalog::Layout;
 use crate::clock::Clock;
 pub use crate::features::Features;
 use crate::machine::{Command, Editor};
 use crate::node::{Node, Shard, Writer};
-use crate::rpc::Gate;
+use crate::rpc::Acceptor;
 pub use crate::store::FileOperation;
+use crate::store::catalog::Layout;
 use crate::store::{Snapshot, Transaction};
 use crate::{Builder, Server, lock};
 
@@ -53,7 +53,7 @@ impl Server {
     /// The hooks of the test kit.
     #[doc(hidden)]
     pub fn control(&self) -> Control {
-        Control(self.gate.node.clone())
+        Control(self.acceptor.node.clone())
     }
 }
 
@@ -118,7 +118,7 @@ impl Control {
         let Backup { store, layout } = self.backup();
         let node = Node::in_memory(self.0.settings.clone(), store.clone(), &layout);
         node.publish(Transaction::new(store), []);
-        Server::passive(Gate::new(node))
+        Server::passive(Acceptor::new(node))
     }
 
     /// Ends every call and connection as a shutdown does, and starts again on the same data. The

@@ -9,8 +9,8 @@ use oxeye_proto::messages::{NotificationBatch, NotificationEntry};
 use prost::Message;
 
 use super::{Control, in_memory};
-use crate::catalog::Placement;
 use crate::machine::{Editor, Head, Record, View};
+use crate::store::catalog::Placement;
 use crate::store::{Direction, Transaction};
 
 /// What the parent was doing while it was split.

@@ -15,7 +15,7 @@ use tokio::runtime::Handle;
 use super::commit::Job;
 use super::{Node, Settings, Writer};
 use crate::Error;
-use crate::catalog::Catalog;
+use crate::store::catalog::Catalog;
 use crate::store::{Disk, DiskOptions, Transaction, Unusable};
 
 /// What the committing thread is sent. Jobs are bounded by the room that they must get first.
@@ -80,9 +80,10 @@ impl Committer {
         let mut jobs = VecDeque::new();
         while !node.stopping.is_cancelled() {
             self.tend_disk();
-            let patience = if jobs.is_empty() { self.disk.patience() } else { Duration::ZERO };
+            let idle_timeout =
+                if jobs.is_empty() { self.disk.idle_timeout() } else { Duration::ZERO };
             let inputs =
-                self.inputs.recv_timeout(patience).into_iter().chain(self.inputs.try_iter());
+                self.inputs.recv_timeout(idle_timeout).into_iter().chain(self.inputs.try_iter());
             jobs.extend(inputs.filter_map(|input| match input {
                 Input::Job(job) => Some(job),
                 Input::Wake => None,

@@ -5,7 +5,7 @@ mod durable;
 mod leases;
 mod readers;
 mod shard;
-mod upkeep;
+mod timers;
 
 use std::collections::BTreeMap;
 use std::io;
@@ -23,14 +23,14 @@ use tonic::Status;
 pub(crate) use self::commit::{Chain, Receipt, Writer};
 use self::leases::Leases;
 pub(crate) use self::shard::Shard;
-pub(crate) use self::upkeep::{expire_sessions, trim_notifications, watch_disk};
+pub(crate) use self::timers::{expire_sessions, trim_notifications, watch_disk};
 use crate::budget::Budget;
-use crate::catalog::{Catalog, Layout, Namespace};
 use crate::clock::Clock;
+use crate::counters::Counters;
 use crate::features::Features;
 use crate::health::{Health, Trouble};
 use crate::machine::{Command, Editor, Keyspace, View};
-use crate::metrics::Counters;
+use crate::store::catalog::{Catalog, Layout, Namespace};
 use crate::store::{Snapshot, Transaction, is_damage};
 use crate::{limits, lock};
 

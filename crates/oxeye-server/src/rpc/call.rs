@@ -10,7 +10,7 @@ use tonic::{Code, Status};
 
 use super::replies::{Replies, Stuck, cancelled};
 use super::requests::Requests;
-use super::{Gate, admission, methods, reads, subscriptions};
+use super::{Acceptor, admission, methods, reads, subscriptions};
 use crate::budget::Use;
 use crate::limits;
 use crate::machine::Shape;
@@ -42,7 +42,7 @@ pub(super) fn purpose(method: Method) -> Use {
 
 /// Serves a call until it ends, is cancelled, runs out of time, or the server stops.
 pub(super) async fn serve(
-    gate: &Gate,
+    acceptor: &Acceptor,
     term: &CancellationToken,
     (method, head): (Option<Method>, Parts),
     requests: Requests,
@@ -52,7 +52,7 @@ pub(super) async fn serve(
         replies.finish(&Status::unimplemented("there is no such method"));
         return Ok(());
     };
-    let node = &*gate.node;
+    let node = &*acceptor.node;
     node.counters.call_started(method);
     let call = Call { node, head: &head, replies: &replies, term };
     let deadline = async {
@@ -62,7 +62,7 @@ pub(super) async fn serve(
         }
     };
     let work = async {
-        admission::admit(&head, method, gate.token.as_deref())?;
+        admission::admit(&head, method, acceptor.token.as_deref())?;
         dispatch(&call, method, requests).await
     };
     let outcome = tokio::select! {

@@ -16,7 +16,7 @@ use tonic::Status;
 use super::call;
 use super::replies::{Replies, Stuck};
 use super::requests::Requests;
-use super::sockets::Acceptor;
+use super::sockets::Listener;
 use crate::budget::Use;
 use crate::limits;
 use crate::node::Node;
@@ -32,15 +32,15 @@ pub(crate) trait Io: AsyncRead + AsyncWrite + Unpin + Send + 'static {}
 impl<T: AsyncRead + AsyncWrite + Unpin + Send + 'static> Io for T {}
 
 /// The way in to a node.
-pub(crate) struct Gate {
+pub(crate) struct Acceptor {
     pub(crate) node: Arc<Node>,
     pub(crate) token: Option<String>,
     #[cfg(feature = "tls")]
     pub(crate) tls: Option<Arc<crate::tls::Tls>>,
 }
 
-impl Gate {
-    /// A gate that lets everyone in.
+impl Acceptor {
+    /// An acceptor that lets everyone in.
     #[cfg(feature = "control")]
     pub(crate) fn new(node: Arc<Node>) -> Self {
         Self {
@@ -52,7 +52,7 @@ impl Gate {
     }
 
     pub(crate) async fn listen(self: Arc<Self>, listener: TcpListener) {
-        let mut acceptor = Acceptor::new(listener);
+        let mut acceptor = Listener::new(listener);
         loop {
             self.node.tasks.spawn(self.clone().serve(acceptor.next().await));
         }
@@ -123,11 +123,11 @@ impl Gate {
                 replies.finish(&Status::resource_exhausted(message));
                 continue;
             };
-            let (gate, term, stuck) = (self.clone(), term.clone(), stuck.clone());
+            let (acceptor, term, stuck) = (self.clone(), term.clone(), stuck.clone());
             self.node.tasks.spawn(async move {
-                let requests = Requests::new(body, gate.node.budget.clone(), purpose);
+                let requests = Requests::new(body, acceptor.node.budget.clone(), purpose);
                 if let Err(Stuck) =
-                    call::serve(&gate, &term, (method, head), requests, replies).await
+                    call::serve(&acceptor, &term, (method, head), requests, replies).await
                 {
                     stuck.cancel();
                 }

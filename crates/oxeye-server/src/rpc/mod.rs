@@ -13,5 +13,5 @@ mod requests;
 mod sockets;
 mod subscriptions;
 
-pub(crate) use connection::Gate;
+pub(crate) use connection::Acceptor;
 pub use sockets::listen;

@@ -4,10 +4,10 @@ use std::collections::VecDeque;
 use std::future::pending;
 use std::sync::Arc;
 
-use bytes::{Buf, Bytes, BytesMut};
+use bytes::Bytes;
 use h2::RecvStream;
 use oxeye_proto::fields::{self, Field};
-use oxeye_proto::frame;
+use oxeye_proto::frame::{Deframer, Unreadable};
 use oxeye_proto::messages::{GetRequest, PutRequest, SecondaryIndex};
 use prost::Message;
 use tonic::Status;
@@ -18,7 +18,7 @@ use crate::limits;
 
 pub(super) struct Requests {
     body: RecvStream,
-    unread: Bytes,
+    deframer: Deframer,
     /// What has come after that while the call waited, and its length. It keeps the window shut.
     early: VecDeque<(Bytes, Charge)>,
     early_bytes: usize,
@@ -37,8 +37,8 @@ pub(super) struct Request<M> {
 
 impl Requests {
     pub(super) fn new(body: RecvStream, budget: Arc<Budget>, purpose: Use) -> Self {
-        let (unread, early, early_bytes) = Default::default();
-        Self { body, unread, early, early_bytes, budget, purpose, limit: limits::MESSAGE_BYTES }
+        let (deframer, early, early_bytes) = Default::default();
+        Self { body, deframer, early, early_bytes, budget, purpose, limit: limits::MESSAGE_BYTES }
     }
 
     /// The message of a call that has only one. Whatever follows it is dropped.
@@ -54,23 +54,26 @@ impl Requests {
     pub(super) async fn next<M: Message + Default>(
         &mut self,
     ) -> Result<Option<Request<M>>, Status> {
-        if !self.fill().await? {
-            return Ok(None);
-        }
-        let mut header = self.take(frame::HEADER).await?;
-        if header.get_u8() != 0 {
-            return Err(Status::unimplemented("compressed messages are not supported"));
-        }
-        let (length, limit) = (header.get_u32() as usize, self.limit);
-        if length > limit {
-            let message = format!("the request has {length} bytes; the limit is {limit}");
-            return Err(Status::resource_exhausted(message));
-        }
+        let limit = self.limit;
+        let length = loop {
+            match self.deframer.length(limit) {
+                Ok(Some(length)) => break length,
+                Ok(None) if self.fill().await? => {}
+                Ok(None) => return Ok(None),
+                Err(Unreadable::Compressed) => {
+                    return Err(Status::unimplemented("compressed messages are not supported"));
+                }
+                Err(Unreadable::TooLong(length)) => {
+                    let message = format!("the request has {length} bytes; the limit is {limit}");
+                    return Err(Status::resource_exhausted(message));
+                }
+            }
+        };
         let (budget, purpose) = (self.budget.clone(), self.purpose);
         let charge = self.during(budget.receive(purpose, length)).await??;
         let message = tokio::select! {
             biased;
-            message = self.take(length) => message?,
+            message = self.take() => message?,
             status = budget.eviction(length), if !charge.is_empty() => return Err(status),
         };
         let decoded =
@@ -99,35 +102,30 @@ impl Requests {
         pending().await
     }
 
-    /// Waits for unread bytes. Returns false at the end of the stream.
+    /// Gives the deframer more bytes. Returns false at the end of the stream.
     async fn fill(&mut self) -> Result<bool, Status> {
-        while self.unread.is_empty() {
-            if let Some((data, _)) = self.early.pop_front() {
-                self.early_bytes -= data.len();
-                self.unread = data;
-            } else {
-                let Some(data) = self.body.data().await else { return Ok(false) };
-                self.unread = data.map_err(|_| cancelled())?;
-            }
-            let released = self.body.flow_control().release_capacity(self.unread.len());
-            released.map_err(|_| cancelled())?;
-        }
+        let early = self.early.pop_front().map(|(data, _)| data);
+        self.early_bytes -= early.as_ref().map_or(0, Bytes::len);
+        let data = match early {
+            None => self.body.data().await.transpose().map_err(|_| cancelled())?,
+            early => early,
+        };
+        let Some(data) = data else {
+            let cut = || Status::internal("the request ends within a message");
+            return self.deframer.is_between_messages().then_some(false).ok_or_else(cut);
+        };
+        self.body.flow_control().release_capacity(data.len()).map_err(|_| cancelled())?;
+        self.deframer.push(data);
         Ok(true)
     }
 
-    async fn take(&mut self, length: usize) -> Result<Bytes, Status> {
-        if self.unread.len() >= length {
-            return Ok(self.unread.split_to(length));
+    async fn take(&mut self) -> Result<Bytes, Status> {
+        loop {
+            match self.deframer.message() {
+                Some(message) => return Ok(message),
+                None => self.fill().await?,
+            };
         }
-        let mut taken = BytesMut::with_capacity(length);
-        while taken.len() < length {
-            if !self.fill().await? {
-                return Err(Status::internal("the request ends within a message"));
-            }
-            let part = self.unread.len().min(length - taken.len());
-            taken.extend_from_slice(&self.unread.split_to(part));
-        }
-        Ok(taken.freeze())
     }
 }
 

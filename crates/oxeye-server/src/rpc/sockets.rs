@@ -32,12 +32,12 @@ pub async fn listen(address: &str) -> io::Result<TcpListener> {
     TcpListener::from_std(socket.into())
 }
 
-pub(super) struct Acceptor {
+pub(super) struct Listener {
     listener: TcpListener,
     warned: Option<Instant>,
 }
 
-impl Acceptor {
+impl Listener {
     pub(super) fn new(listener: TcpListener) -> Self {
         Self { listener, warned: None }
     }
@@ -93,10 +93,10 @@ mod tests {
     use super::*;
 
     #[tokio::test]
-    async fn r57_accepted_sockets_send_small_replies_without_delay() {
+    async fn accepted_sockets_send_small_replies_without_delay() {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let _client = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
-        assert!(Acceptor::new(listener).next().await.nodelay().unwrap());
+        assert!(Listener::new(listener).next().await.nodelay().unwrap());
     }
 
     #[cfg(unix)]
@@ -104,7 +104,7 @@ mod tests {
     async fn accepted_sockets_probe_a_silent_peer() {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let _client = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
-        let socket = Acceptor::new(listener).next().await;
+        let socket = Listener::new(listener).next().await;
         let socket = SockRef::from(&socket);
         assert!(socket.keepalive().unwrap());
         assert_eq!(socket.tcp_keepalive_time().unwrap(), Duration::from_secs(15));

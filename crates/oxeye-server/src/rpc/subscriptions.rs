@@ -18,9 +18,9 @@ use super::admission;
 use super::call::{Call, while_open};
 use super::methods::{health_report, is_known_service};
 use crate::budget::Room;
-use crate::catalog::DEFAULT_NAMESPACE;
 use crate::machine::View;
 use crate::node::Node;
+use crate::store::catalog::DEFAULT_NAMESPACE;
 
 /// So many namespaces are named to a caller who asks for another.
 const NAMED_NAMESPACES: usize = 10;

@@ -18,9 +18,9 @@ use super::progress::Progress;
 use super::snapshot::{Snapshot, Tables, Transaction};
 use super::table::{Listing, Table, TableName};
 use super::{format_1, policy};
-use crate::catalog::{Catalog, Namespace};
 use crate::health::Trouble;
 use crate::limits;
+use crate::store::catalog::{Catalog, Namespace};
 
 /// The pause before the disk is tried again after it has failed a write or a checkpoint.
 const RETRY: Duration = Duration::from_millis(250);
@@ -201,7 +201,7 @@ impl Disk {
     }
 
     /// How soon [`Self::tend`] must be called even if nothing else happens.
-    pub(crate) fn patience(&self) -> Duration {
+    pub(crate) fn idle_timeout(&self) -> Duration {
         let is_retrying = self.log_error.is_some() || self.checkpoint_error.is_some();
         if is_retrying { RETRY } else { self.next_review.saturating_duration_since(Instant::now()) }
     }

@@ -19,8 +19,8 @@ use super::file::{DataFile, Files};
 use super::log::{self, LOGS};
 use super::progress::Progress;
 use super::table::{Listing, TableName, TableWriter};
-use crate::catalog::Catalog;
 use crate::lock;
+use crate::store::catalog::Catalog;
 
 const TABLE: &str = "table.redb";
 /// What a migration leaves to be removed.

@@ -5,6 +5,8 @@
 //! durable by one append to a log, a checkpoint writes the map to a sorted table that never
 //! changes, and merges join those tables. Every byte is verified as it is read.
 
+mod bloom;
+pub(crate) mod catalog;
 mod copy;
 mod damage;
 mod directory;
@@ -20,7 +22,6 @@ mod policy;
 mod progress;
 mod rows;
 mod scan;
-mod sieve;
 mod snapshot;
 mod table;
 

@@ -6,11 +6,11 @@ use std::sync::atomic::AtomicU64;
 
 use imbl::OrdSet;
 
+use super::bloom::{BloomFilter, Fingerprint};
 use super::entry::{Entry, Kind, Parts, Probe};
 use super::erased::Erased;
 use super::rows::RowCache;
 use super::scan::{Direction, Location, Scan, Span, Value};
-use super::sieve::{Print, Sieve};
 use super::table::Table;
 
 /// Changes in memory.
@@ -58,7 +58,7 @@ pub(crate) struct Snapshot {
     /// About how much memory they take.
     pub(super) recent_bytes: usize,
     /// Changes that a checkpoint is writing to a table, and their keys.
-    pub(super) moving: Option<Arc<(Layer, Sieve)>>,
+    pub(super) moving: Option<Arc<(Layer, BloomFilter)>>,
     pub(super) moving_bytes: usize,
     pub(super) tables: Option<Arc<Tables>>,
 }
@@ -98,7 +98,7 @@ impl Snapshot {
     pub(super) fn rotated(&self) -> Self {
         let tables = (self.tables.as_deref())
             .map(|old| Arc::new(Tables { edition: old.cache.next_edition(), ..old.clone() }));
-        let keys = Sieve::of(self.recent.entries.iter().map(Entry::key));
+        let keys = BloomFilter::of(self.recent.entries.iter().map(Entry::key));
         let moving = Some(Arc::new((self.recent.clone(), keys)));
         Self { moving, moving_bytes: self.recent_bytes, tables, ..Self::default() }
     }
@@ -156,7 +156,7 @@ impl Snapshot {
     pub(super) fn find_in_layers(&self, key: &[u8]) -> Option<Option<&[u8]>> {
         self.recent.find(key, true).or_else(|| {
             let (moving, keys) = self.moving.as_deref()?;
-            moving.find(key, keys.may_hold(Print::of(key)))
+            moving.find(key, keys.may_hold(Fingerprint::of(key)))
         })
     }
 
@@ -173,9 +173,9 @@ pub(super) fn find_in_tables<T>(
     key: &[u8],
     read: impl FnOnce(Option<Value<'_>>) -> io::Result<T>,
 ) -> io::Result<Option<T>> {
-    let print = Print::of(key);
+    let print = Fingerprint::of(key);
     for table in tables {
-        if table.sieve.may_hold(print)
+        if table.filter.may_hold(print)
             && let Some(block) = table.block_with(key)?
             && let Some(entry) = block.entries().find(|it| it.key >= key).filter(|it| it.key == key)
         {

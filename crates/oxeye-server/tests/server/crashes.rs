@@ -15,7 +15,7 @@ use crate::wire::Wire;
 
 /// Makes the test below, in a child process, serve this directory.
 const CHILD: &str = "OXEYE_TEST_SERVES";
-const TEST: &str = "crashes::r54_acknowledged_writes_survive_kills_and_torn_tails";
+const TEST: &str = "crashes::acknowledged_writes_survive_kills_and_torn_tails";
 
 async fn serve(directory: &str) {
     let server = audited_server(directory).start().await.unwrap();
@@ -55,7 +55,7 @@ fn tear_tails(directory: &Path, ends_there: bool) {
 }
 
 #[tokio::test]
-async fn r54_acknowledged_writes_survive_kills_and_torn_tails() {
+async fn acknowledged_writes_survive_kills_and_torn_tails() {
     if let Ok(directory) = std::env::var(CHILD) {
         return serve(&directory).await;
     }

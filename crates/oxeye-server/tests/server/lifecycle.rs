@@ -15,7 +15,7 @@ use crate::support::*;
 use crate::wire::Wire;
 
 #[tokio::test]
-async fn r53_shutdown_ends_each_call_as_oxia_does_and_frees_the_port() {
+async fn shutdown_ends_each_call_as_oxia_does_and_frees_the_port() {
     let directory = tempfile::tempdir().unwrap();
     let server = Server::builder().data_dir(directory.path()).start().await.unwrap();
     let (address, wire) = (server.address(), Wire::dial(&server.address()).await.unwrap());
@@ -40,7 +40,7 @@ async fn r53_shutdown_ends_each_call_as_oxia_does_and_frees_the_port() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn r53_a_peer_that_has_stopped_reading_delays_shutdown_only_by_the_grace() {
+async fn a_peer_that_has_stopped_reading_delays_shutdown_only_by_the_grace() {
     let server = Server::builder().without_listener().start().await.unwrap();
     let (ours, theirs) = tokio::io::duplex(4096);
     server.serve_connection(theirs);

@@ -15,7 +15,7 @@ async fn index_get(wire: &Wire, name: &str, key: &str, comparison: Comparison) -
 }
 
 #[tokio::test]
-async fn r56_an_index_shows_only_its_own_records_whatever_its_keys_hold() {
+async fn an_index_shows_only_its_own_records_whatever_its_keys_hold() {
     for order in ORDERS {
         let (_server, wire) = start(Server::builder().key_order(order)).await;
         let session = wire.create_session(0, 60_000).await.unwrap();

@@ -61,7 +61,7 @@ async fn trimming_reaches_batches_that_are_in_the_table() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn r55_a_long_history_with_holes_is_delivered_then_idles_and_is_trimmed() {
+async fn a_long_history_with_holes_is_delivered_then_idles_and_is_trimmed() {
     let (server, wire) = start(Server::builder()).await;
     let (mut writes, mut expected) = (wire.write_stream(0).await.unwrap(), Vec::new());
     for first in (0..setting("OXEYE_BATCHES", 5000) as i64).step_by(101) {

@@ -1,9 +1,9 @@
 //! A bare gRPC client that sends exactly what it is given. The benchmark uses it too.
 
-use bytes::{Buf, Bytes, BytesMut};
+use bytes::Bytes;
 use h2::client::{ResponseFuture, SendRequest};
 use h2::{RecvStream, SendStream};
-use oxeye_proto::frame;
+use oxeye_proto::frame::{self, Deframer};
 use oxeye_proto::messages::{GetRequest, GetResponse, ReadRequest, ReadResponse};
 use oxeye_proto::method::Method;
 use prost::Message;
@@ -18,7 +18,7 @@ pub(crate) struct Call {
     pub(crate) requests: SendStream<Bytes>,
     response: ResponseFuture,
     body: Option<RecvStream>,
-    unread: BytesMut,
+    deframer: Deframer,
 }
 
 fn broken(error: impl ToString) -> Status {
@@ -61,7 +61,7 @@ impl Wire {
         let mut sender = self.0.clone().ready().await.map_err(broken)?;
         let (response, requests) =
             sender.send_request(request.body(()).unwrap(), false).map_err(broken)?;
-        Ok(Call { requests, response, body: None, unread: BytesMut::new() })
+        Ok(Call { requests, response, body: None, deframer: Deframer::default() })
     }
 
     pub(crate) async fn write_stream(&self, shard: i64) -> Result<Call, Status> {
@@ -109,11 +109,7 @@ impl Call {
         }
         let body = self.body.as_mut().unwrap();
         loop {
-            if let Some(mut length) = self.unread.get(1..frame::HEADER)
-                && let end = frame::HEADER + length.get_u32() as usize
-                && self.unread.len() >= end
-            {
-                let message = self.unread.split_to(end).freeze().slice(frame::HEADER..);
+            if let Some(message) = self.deframer.next(usize::MAX).unwrap() {
                 return Ok(Some(M::decode(message).unwrap()));
             }
             let Some(data) = body.data().await.transpose().map_err(broken)? else {
@@ -123,7 +119,7 @@ impl Call {
                 );
             };
             body.flow_control().release_capacity(data.len()).map_err(broken)?;
-            self.unread.extend_from_slice(&data);
+            self.deframer.push(data);
         }
     }
 

@@ -14,9 +14,12 @@ use oxeye_proto::messages::KeySorting;
 
 use self::nodes::Isolation;
 use self::script::{Node, Script, Shard};
-use crate::internal::raw::assignments_at;
 use crate::proxy::Action;
-use crate::{Backup, Fault, KeyOrder, Method, Network, Proxy, Split, Store, TestServer, lock};
+use crate::raw::assignments_at;
+use crate::{
+    Backup, Fault, KeyOrder, Method, Network, Protocol, Proxy, Split, Store, TestServer,
+    TestServerBuilder, lock,
+};
 
 /// Several nodes in front of one embedded server. The test decides who leads each shard.
 ///
@@ -44,6 +47,24 @@ pub struct Cluster {
     /// What silences the subscriptions at a node that has lost a shard, by shard and node.
     fences: BTreeMap<(i64, usize), Fault>,
     isolated: BTreeMap<usize, Isolation>,
+}
+
+impl TestServerBuilder {
+    /// Starts a scripted [`Cluster`] of `nodes` nodes, always on the embedded server.
+    pub async fn start_cluster(self, nodes: usize) -> io::Result<Cluster> {
+        if self.namespaces != ["default"] {
+            let message = "a cluster has only the namespace default";
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, message));
+        }
+        let key_order = self.key_order;
+        let server = self.embedded().start().await?;
+        let is_newer = server.protocol() == Protocol::Newer;
+        let cluster = Cluster::start(server, nodes, key_order).await?;
+        if is_newer {
+            cluster.announce_key_order();
+        }
+        Ok(cluster)
+    }
 }
 
 impl Cluster {

@@ -2,7 +2,7 @@
 
 mod envoy;
 mod messages;
-pub(crate) mod raw;
+
 mod real_cluster;
 
 use std::path::PathBuf;
@@ -10,9 +10,10 @@ use std::path::PathBuf;
 pub use envoy::{Envoy, EnvoyBuilder, Pooling};
 pub use messages::{CallsExt, Requests};
 pub use oxeye_proto as proto;
-pub use raw::{RawCall, RawClient};
+
 pub use real_cluster::{RealCluster, RealClusterBuilder};
 
+pub use crate::raw::{RawCall, RawClient};
 pub use crate::server::SIMULATED_EPOCH_MS;
 
 /// The program that the environment variable `name` names. Panics if there is none, so a test that

@@ -9,10 +9,10 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 use tokio::time::{Instant, sleep};
 
-use super::raw::assignments_at;
 use crate::Network;
 use crate::network::Port;
-use crate::process::{self, PATIENCE, POLL, Process, Signal};
+use crate::process::{self, POLL, Process, Signal, TIMEOUT};
+use crate::raw::assignments_at;
 
 const NODES: usize = 3;
 /// The coordinator's place after the nodes.
@@ -307,7 +307,7 @@ impl RealCluster {
         what: &str,
         outcome: impl AsyncFn(&Self) -> Option<T>,
     ) -> io::Result<T> {
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + TIMEOUT;
         while Instant::now() < deadline {
             if let Some(outcome) = outcome(self).await {
                 return Ok(outcome);

@@ -12,7 +12,7 @@ use oxeye_proto::method::SHARD_HEADER;
 use tokio::time::Instant;
 
 use crate::wire::decode;
-use crate::{Method, Status};
+use crate::{End, Method};
 
 /// One call that reached a proxy.
 #[derive(Clone, Debug)]
@@ -41,34 +41,6 @@ pub struct Call {
     /// How many messages have been passed to the client.
     pub responses: usize,
     pub(super) head: Head,
-}
-
-/// How a call ended.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum End {
-    /// The client cancelled it.
-    Cancelled,
-    /// The client's connection closed.
-    Disconnected,
-    /// The server or a fault ended it with this status, which may be `Ok`.
-    Status(Status),
-    /// The server or a fault reset it, or the proxy lost the server.
-    Reset,
-    /// It ended in good order for HTTP/2, but without a gRPC status.
-    NoStatus,
-}
-
-impl End {
-    /// The end of a stream that closed in good order, with these trailers.
-    pub(crate) fn of(trailers: Option<&http::HeaderMap>) -> Self {
-        trailers.and_then(Status::from_trailers).map_or(Self::NoStatus, Self::Status)
-    }
-
-    /// The status, if the call ended with one.
-    pub fn status(&self) -> Option<&Status> {
-        if let Self::Status(status) = self { Some(status) } else { None }
-    }
 }
 
 /// The request's headers. They stay out of `Debug`, since they may hold a token.

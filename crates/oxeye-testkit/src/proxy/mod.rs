@@ -1,12 +1,12 @@
 //! A gRPC proxy that counts calls and injects faults.
 
+mod buffer;
 mod call;
 mod calls;
 mod connection;
 mod effects;
 mod fault;
 mod gateway;
-mod lane;
 mod registry;
 mod relay;
 mod rule;
@@ -14,7 +14,7 @@ mod rule;
 use std::sync::{Arc, Mutex};
 use std::{fmt, io};
 
-pub use call::{Call, End};
+pub use call::Call;
 pub use calls::Calls;
 pub use fault::{Cut, Fault};
 pub(crate) use rule::{Action, Request};
@@ -221,6 +221,6 @@ impl Shared {
                 changed.await;
             }
         };
-        self.network.patiently(wait, describe).await;
+        self.network.wait_or_panic(wait, describe).await;
     }
 }

@@ -1,4 +1,4 @@
-//! The proxy's books: connections, calls and the rules that wait for them.
+//! The proxy's state: connections, calls and the rules that wait for them.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Mutex};
@@ -8,10 +8,11 @@ use tokio::sync::futures::Notified;
 use tokio::sync::{Notify, mpsc};
 use tokio::time::Instant;
 
+use super::Call;
 use super::calls::{Scope, Selector};
 use super::connection::Farewell;
 use super::rule::Rule;
-use super::{Call, End};
+use crate::End;
 use crate::{Method, lock};
 
 /// How many ended calls are remembered.
@@ -19,12 +20,12 @@ const LOG_CALLS: usize = 10_000;
 
 #[derive(Default)]
 pub(super) struct Registry {
-    books: Mutex<Books>,
+    state: Mutex<RegistryState>,
     changed: Notify,
 }
 
 #[derive(Default)]
-struct Books {
+struct RegistryState {
     accepted: usize,
     connections: BTreeMap<usize, mpsc::Sender<Farewell>>,
     now: Mark,
@@ -79,7 +80,7 @@ impl Open {
     }
 }
 
-impl Books {
+impl RegistryState {
     fn selected<'a>(&'a self, selector: &'a Selector) -> impl Iterator<Item = (u64, &'a Call)> {
         let remembered = if matches!(selector.scope, Scope::Open) { 0 } else { self.ended.len() };
         let ended = self.ended.iter().take(remembered).map(|(id, call)| (*id, call));
@@ -94,57 +95,57 @@ impl Registry {
         self.changed.notified()
     }
 
-    fn change<T>(&self, change: impl FnOnce(&mut Books) -> T) -> T {
-        let outcome = change(&mut lock(&self.books));
+    fn change<T>(&self, change: impl FnOnce(&mut RegistryState) -> T) -> T {
+        let outcome = change(&mut lock(&self.state));
         self.changed.notify_waiters();
         outcome
     }
 
     pub(super) fn add_connection(&self, farewells: mpsc::Sender<Farewell>) -> usize {
-        self.change(|books| {
-            books.connections.insert(books.accepted, farewells);
-            books.accepted += 1;
-            books.accepted - 1
+        self.change(|state| {
+            state.connections.insert(state.accepted, farewells);
+            state.accepted += 1;
+            state.accepted - 1
         })
     }
 
     pub(super) fn remove_connection(&self, number: usize) {
-        self.change(|books| books.connections.remove(&number));
+        self.change(|state| state.connections.remove(&number));
     }
 
     pub(super) fn open_connections(&self) -> usize {
-        lock(&self.books).connections.len()
+        lock(&self.state).connections.len()
     }
 
     pub(super) fn accepted_connections(&self) -> usize {
-        lock(&self.books).accepted
+        lock(&self.state).accepted
     }
 
     pub(super) fn dismiss(&self, farewell: Farewell) {
-        for connection in lock(&self.books).connections.values() {
+        for connection in lock(&self.state).connections.values() {
             // A connection with a full queue is on its way out already.
             let _ = connection.try_send(farewell);
         }
     }
 
     pub(super) fn start_call(&self, call: Call) -> u64 {
-        self.change(|books| {
-            let id = books.now.next_call;
-            books.now.next_call += 1;
-            *books.now.started.entry(Kind::of(&call)).or_default() += 1;
+        self.change(|state| {
+            let id = state.now.next_call;
+            state.now.next_call += 1;
+            *state.now.started.entry(Kind::of(&call)).or_default() += 1;
             let mut open =
                 Open { call, rules: Vec::new(), unseen: 0, waker: Waker::noop().clone() };
-            books.rules.retain(|rule| rule.can_fire());
-            books.rules.iter().for_each(|rule| open.offer(id, rule));
-            books.open.insert(id, open);
+            state.rules.retain(|rule| rule.can_fire());
+            state.rules.iter().for_each(|rule| open.offer(id, rule));
+            state.open.insert(id, open);
             id
         })
     }
 
     /// The rules that a call has been given since it last asked. Later ones wake `waker`.
     pub(super) fn new_rules(&self, id: u64, waker: &Waker) -> Vec<Arc<Rule>> {
-        let mut books = lock(&self.books);
-        let Some(open) = books.open.get_mut(&id) else { return Vec::new() };
+        let mut state = lock(&self.state);
+        let Some(open) = state.open.get_mut(&id) else { return Vec::new() };
         open.waker.clone_from(waker);
         let unseen = open.rules[open.rules.len() - std::mem::take(&mut open.unseen)..].to_vec();
         open.rules.retain(|rule| !rule.is_lifted() && !rule.permanent);
@@ -152,63 +153,63 @@ impl Registry {
     }
 
     pub(super) fn count_messages(&self, id: u64, requests: usize, responses: usize) {
-        self.change(|books| {
-            if let Some(open) = books.open.get_mut(&id) {
+        self.change(|state| {
+            if let Some(open) = state.open.get_mut(&id) {
                 (open.call.requests, open.call.responses) = (requests, responses);
             }
         });
     }
 
     pub(super) fn end_call(&self, id: u64, end: End) {
-        self.change(|books| {
-            let Some(Open { call, .. }) = books.open.remove(&id) else { return };
-            if books.ended.len() == LOG_CALLS {
-                books.ended.pop_front();
+        self.change(|state| {
+            let Some(Open { call, .. }) = state.open.remove(&id) else { return };
+            if state.ended.len() == LOG_CALLS {
+                state.ended.pop_front();
             }
             let call = Call { ended: Some(Instant::now()), end: Some(end), ..call };
-            books.ended.push_back((id, call));
+            state.ended.push_back((id, call));
         });
     }
 
     pub(super) fn add_rule(&self, rule: &Arc<Rule>) {
-        self.change(|books| {
-            books.open.iter_mut().for_each(|(id, open)| open.offer(*id, rule));
+        self.change(|state| {
+            state.open.iter_mut().for_each(|(id, open)| open.offer(*id, rule));
             if !matches!(rule.selector.scope, Scope::Open) {
-                books.rules.push(rule.clone());
+                state.rules.push(rule.clone());
             }
         });
     }
 
     pub(super) fn lift_all(&self) {
-        let books = lock(&self.books);
-        let rules = books.rules.iter().chain(books.open.values().flat_map(|open| &open.rules));
+        let state = lock(&self.state);
+        let rules = state.rules.iter().chain(state.open.values().flat_map(|open| &open.rules));
         rules.filter(|rule| !rule.permanent).for_each(|rule| rule.lift());
-        drop(books);
+        drop(state);
         self.wake_calls();
     }
 
     pub(super) fn wake_calls(&self) {
-        lock(&self.books).open.values().for_each(|open| open.waker.wake_by_ref());
+        lock(&self.state).open.values().for_each(|open| open.waker.wake_by_ref());
     }
 
     pub(super) fn mark(&self) -> Mark {
-        lock(&self.books).now.clone()
+        lock(&self.state).now.clone()
     }
 
     pub(super) fn count(&self, selector: &Selector) -> usize {
-        let books = lock(&self.books);
+        let state = lock(&self.state);
         match &selector.scope {
-            Scope::All if !selector.is_filtered() => books.now.count(selector),
+            Scope::All if !selector.is_filtered() => state.now.count(selector),
             Scope::New(mark) if !selector.is_filtered() => {
-                books.now.count(selector) - mark.count(selector)
+                state.now.count(selector) - mark.count(selector)
             }
-            _ => books.selected(selector).count(),
+            _ => state.selected(selector).count(),
         }
     }
 
     pub(super) fn log(&self, selector: &Selector) -> Vec<Call> {
-        let books = lock(&self.books);
-        let calls: BTreeMap<_, _> = books.selected(selector).collect();
+        let state = lock(&self.state);
+        let calls: BTreeMap<_, _> = state.selected(selector).collect();
         calls.into_values().cloned().collect()
     }
 }

@@ -16,11 +16,12 @@ use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderValue, Response};
 use tokio::time::Instant;
 
+use super::buffer::StreamBuffer;
 use super::connection::Client;
 use super::effects::Effects;
-use super::lane::Lane;
 use super::rule::{Action, Request};
-use super::{Call, Cut, End};
+use super::{Call, Cut};
+use crate::End;
 use crate::wire::{Item, Reader, Writer};
 use crate::{Code, Method, Status};
 
@@ -33,7 +34,7 @@ pub(super) async fn run(
     respond: SendResponse<Bytes>,
 ) {
     let (head, body) = request.into_parts();
-    let mut requests = Lane::default();
+    let mut requests = StreamBuffer::default();
     requests.reader = Some(Reader::new(body));
     // Only a write stream names its shard in the headers. The others do in their one message.
     if !matches!(Method::from_path(head.uri.path()), Method::WriteStream | Method::Other) {
@@ -48,7 +49,7 @@ pub(super) async fn run(
         call,
         effects: Effects::default(),
         requests,
-        replies: Lane::default(),
+        replies: StreamBuffer::default(),
         server: Server::Unaware,
         respond,
         writer: None,
@@ -78,8 +79,8 @@ struct Relay {
     id: u64,
     call: Call,
     effects: Effects,
-    requests: Lane,
-    replies: Lane,
+    requests: StreamBuffer,
+    replies: StreamBuffer,
     server: Server,
     respond: SendResponse<Bytes>,
     /// The way to the client, once it has been sent headers.

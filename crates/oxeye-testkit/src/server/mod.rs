@@ -16,7 +16,7 @@ pub use store::{Backup, Split, Store};
 use self::embedded::Embedded;
 use self::standalone::Standalone;
 use crate::network::Port;
-use crate::{Cluster, Network, process};
+use crate::{Network, process};
 
 const ONLY_EMBEDDED: &str = "the real Oxia cannot be scripted: start the server with `.embedded()`";
 
@@ -37,8 +37,8 @@ pub enum KeyOrder {
 pub struct TestServerBuilder {
     network: Network,
     shards: u32,
-    namespaces: Vec<String>,
-    key_order: KeyOrder,
+    pub(crate) namespaces: Vec<String>,
+    pub(crate) key_order: KeyOrder,
     retention: Duration,
     notifications: bool,
     embedded: bool,
@@ -112,22 +112,6 @@ impl TestServerBuilder {
             _ => Engine::Embedded(Embedded::new(&self, &port).await?),
         };
         Ok(TestServer { engine, port, protocol })
-    }
-
-    /// Starts a scripted [`Cluster`] of `nodes` nodes, always on the embedded server.
-    pub async fn start_cluster(self, nodes: usize) -> io::Result<Cluster> {
-        if self.namespaces != ["default"] {
-            let message = "a cluster has only the namespace default";
-            return Err(io::Error::new(io::ErrorKind::InvalidInput, message));
-        }
-        let key_order = self.key_order;
-        let server = self.embedded().start().await?;
-        let is_newer = server.protocol == Protocol::Newer;
-        let cluster = Cluster::start(server, nodes, key_order).await?;
-        if is_newer {
-            cluster.announce_key_order();
-        }
-        Ok(cluster)
     }
 }
 

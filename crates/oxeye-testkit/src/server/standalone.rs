@@ -6,9 +6,9 @@ use std::{fs, io};
 use tempfile::TempDir;
 
 use super::{KeyOrder, TestServerBuilder};
-use crate::internal::raw::assignments_at;
 use crate::network::Port;
 use crate::process::{Process, Signal};
+use crate::raw::assignments_at;
 
 pub(super) struct Standalone {
     process: Option<Process>,

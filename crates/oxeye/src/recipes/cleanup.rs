@@ -1,47 +1,53 @@
 //! Removing a record in the background, for a caller who may wait for that.
 
-use tokio::sync::watch;
+use std::sync::Arc;
+
 use tokio::time::timeout;
 
-use super::retry::{is_refusal, retry};
-use crate::{Client, Error, Result, Session};
+use super::retry::severity;
+use crate::cluster::Cluster;
+use crate::runtime::{Severity, watch};
+use crate::session::Session;
+use crate::types::{Error, Result};
 
 /// The caller's end.
 pub(super) struct Cleanup {
     /// Why the last attempt failed. The sender is dropped when the task ends.
     failure: watch::Receiver<Option<Error>>,
-    client: Client,
+    cluster: Arc<Cluster>,
 }
 
 /// The task's end.
 pub(super) struct Cleaner {
-    client: Client,
+    cluster: Arc<Cluster>,
     failure: watch::Sender<Option<Error>>,
 }
 
 impl Cleanup {
     /// Runs `task` until it ends or `client` closes, which removes ephemeral records too.
-    pub(super) fn spawn<F>(client: &Client, task: impl FnOnce(Cleaner) -> F) -> Self
+    pub(super) fn spawn<F>(cluster: &Arc<Cluster>, task: impl FnOnce(Cleaner) -> F) -> Self
     where
         F: Future<Output = ()> + Send + 'static,
     {
         let (sender, failure) = watch::channel(None);
-        let cleaner = Cleaner { client: client.for_task(), failure: sender };
-        client.context().tasks.spawn_abortable(task(cleaner));
-        Self { failure, client: client.for_task() }
+        let cleaner = Cleaner { cluster: cluster.clone(), failure: sender };
+        cluster.tasks.spawn_abortable(task(cleaner));
+        Self { failure, cluster: cluster.clone() }
     }
 
     /// Waits for the removal, up to the request timeout or a refusal. It goes on after either.
-    pub(super) async fn wait(mut self) -> Result<()> {
-        let refused = self.failure.wait_for(|failure| failure.as_ref().is_some_and(is_refusal));
-        let patience = self.client.context().config.request_timeout;
-        let is_late = timeout(patience, refused).await.is_err();
-        match self.failure.borrow().clone() {
-            failure if is_late => Err(Error::timeout(patience, failure)),
-            failure => {
-                failure.or_else(|| self.client.context().tasks.failure()).map_or(Ok(()), Err)
+    pub(super) async fn wait(&self) -> Result<()> {
+        let (mut failure, Cluster { config, tasks, .. }) = (self.failure.clone(), &*self.cluster);
+        let wait = async {
+            let is_final = |error: &Error| severity(error) != Severity::Transient;
+            let refused = failure.wait_for(|failure| failure.as_ref().is_some_and(is_final));
+            let is_late = timeout(config.request_timeout, refused).await.is_err();
+            match self.failure.borrow().clone() {
+                failure if is_late => Err(Error::timeout(config.request_timeout, failure)),
+                failure => failure.or_else(|| tasks.failure()).map_or(Ok(()), Err),
             }
-        }
+        };
+        tasks.enter(wait).await
     }
 }
 
@@ -54,12 +60,12 @@ impl Cleaner {
     {
         let attempt = || async {
             let result = remove().await;
-            self.failure.send_replace(result.clone().err().filter(|_| !self.client.is_closed()));
+            self.failure.send_replace(result.clone().err().filter(|_| !self.cluster.is_closing()));
             result
         };
-        while retry(&self.client, attempt).await.is_err()
+        while self.cluster.retry_policy().run(severity, attempt).await.is_err()
             && !session.is_lost()
-            && !self.client.is_closed()
+            && !self.cluster.is_closing()
         {}
     }
 }

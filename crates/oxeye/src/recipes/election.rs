@@ -1,25 +1,26 @@
 //! Elections: a lock whose holder has a value, and which anybody can observe.
 
 use std::fmt;
+use std::sync::Arc;
 
 use tokio::time::{Instant, timeout_at};
 
 use super::ORPHAN_CHECK;
 use super::monitor::Monitor;
 use super::queue::{Claim, Hold, Queue, payload};
-use crate::{
-    Client, Error, Event, Key, Notifications, Result, Status, StatusWatch, Updates, Value,
-};
+use crate::recipes::Recipes;
+use crate::runtime::KeepAlive;
+use crate::stream::{StatusWatch, Updates};
+use crate::types::{Error, Event, Key, Result, Status, Value};
+use crate::watch::Notifications;
 
-impl Client {
-    /// The election with this name, which may be any string. It has nothing to do with a lock of
-    /// the same name.
-    pub fn election(&self, name: impl Into<Key>) -> Election {
-        Election { client: self.clone(), queue: Queue::new(self, "election", &name.into()) }
+impl Recipes {
+    pub(crate) fn election(self: &Arc<Self>, name: Key, keep_alive: KeepAlive) -> Election {
+        Election { queue: Queue::new(self, "election", &name), keep_alive }
     }
 }
 
-/// An election, from [`Client::election`]. Candidates lead one at a time, in the order in which
+/// An election, from [`Client::election`](crate::Client::election). Candidates lead one at a time, in the order in which
 /// they came.
 ///
 /// ```
@@ -34,10 +35,16 @@ impl Client {
 /// assert_eq!(election.leader().await?, None);
 /// # Ok(()) }
 /// ```
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Election {
-    client: Client,
     queue: Queue,
+    keep_alive: KeepAlive,
+}
+
+impl fmt::Debug for Election {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Election").field("layout", &self.queue.layout).finish_non_exhaustive()
+    }
 }
 
 /// Who leads an [`Election`], as the store has it. Only a [`Leadership`] proves that one leads.
@@ -59,38 +66,40 @@ pub type Leaders = Updates<Option<Leader>>;
 impl Leaders {
     /// The health of the subscription and of the reads behind it.
     pub fn status(&self) -> Status {
-        self.status_watch().current()
+        self.status_sender().current()
     }
 
     /// A handle that awaits changes of the [`status`](Self::status).
     pub fn watch_status(&self) -> StatusWatch {
-        self.status_watch()
+        self.status_sender().watch()
     }
 }
 
 impl Election {
-    /// Waits until this candidate leads. Like [`Client::lock`] it waits through outages, and
+    /// Waits until this candidate leads. Like [`Client::lock`](crate::Client::lock) it waits through outages, and
     /// dropping it withdraws the candidate.
     pub async fn campaign(&self, value: impl Into<Value>) -> Result<Leadership> {
-        let won = Claim::new(&self.client, self.queue.clone(), true).win(&value.into()).await?;
+        let claim = Claim::new(self.queue.clone(), true, self.keep_alive.clone());
+        let won = claim.win(&value.into()).await?;
         Ok(Leadership(won.expect("the claim waits")))
     }
 
     /// Reads who leads now.
     pub async fn leader(&self) -> Result<Option<Leader>> {
-        self.client.context().while_open(leader(&self.queue)).await
+        self.queue.recipes.cluster.while_open(leader(&self.queue)).await
     }
 
     /// Subscribes to who leads: the present state first, then each new one. `None` is nobody.
     pub async fn observe(&self) -> Result<Leaders> {
-        let (events, queue) = (self.queue.notifications().await?, self.queue.clone());
+        let (queue, cluster) = (self.queue.clone(), &self.queue.recipes.cluster);
+        let events = cluster.while_open(queue.notifications()).await?;
         let first = self.leader().await?;
-        Ok(Updates::spawn(self.client.clone(), |outbox| {
-            let monitor = Monitor::new(&queue.client, &events, outbox.status_sender());
+        Ok(Updates::spawn(&cluster.tasks, self.keep_alive.clone(), |updates| {
+            let monitor = Monitor::new(cluster, &events, updates.status.sender());
             async move {
                 let (mut events, mut known) = (events, first);
                 loop {
-                    outbox.push(|waiting| *waiting = [known.clone()].into());
+                    updates.push(|waiting| *waiting = [known.clone()].into());
                     match monitor.during(next_leader(&queue, &monitor, &mut events, &known)).await {
                         Ok(next) => known = next,
                         Err(error) => return error,
@@ -162,6 +171,12 @@ impl Leadership {
     /// Steps down and waits for that, up to the request timeout. If the lead had been lost, the
     /// error says why.
     pub async fn resign(self) -> Result<()> {
+        self.close().await
+    }
+
+    /// Like [`resign`](Self::resign), through a shared reference. It may be called again, and
+    /// afterwards the lead counts as lost.
+    pub async fn close(&self) -> Result<()> {
         self.0.release().await
     }
 }

@@ -1,84 +1,44 @@
 //! Locks that say when they are lost.
 
 use std::fmt;
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::queue::{Claim, Hold, Queue};
-use crate::{Client, Error, ErrorKind, Key, Reply, Result};
+use crate::recipes::Recipes;
+use crate::runtime::KeepAlive;
+use crate::types::{Error, ErrorKind, Key, Result};
 
 const KIND: &str = "lock";
 
-impl Client {
-    /// Waits for the lock with this name, which may be any string. Waiters are served in the order
-    /// in which they reached the server.
-    pub fn lock(&self, name: impl Into<Key>) -> Lock {
-        Lock { client: self.clone(), name: name.into(), timeout: None }
-    }
-
-    /// Takes the lock with this name, unless somebody holds it or waits for it. It does not wait
-    /// through an outage.
-    ///
-    /// ```
-    /// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
-    /// # let server = oxeye_server::Server::in_memory().await?;
-    /// # let client = oxeye::Client::connect(server.address().to_string()).await?;
-    /// let guard = client.try_lock("nightly report").await?;
-    /// assert!(guard.is_some());
-    /// assert!(client.try_lock("nightly report").await?.is_none());
-    /// # Ok(()) }
-    /// ```
-    pub async fn try_lock(&self, name: impl Into<Key>) -> Result<Option<LockGuard>> {
-        let claim = Claim::new(self, Queue::new(self, KIND, &name.into()), false);
-        Ok(claim.win(b"").await?.map(LockGuard))
-    }
-}
-
-/// The wait for a lock, from [`Client::lock`]. Await it.
-///
-/// It waits through outages, and queues again if its session is lost. Dropping it gives up its
-/// place. A lock is not reentrant: a second call waits for the first, on one client too.
-#[derive(Debug)]
-#[must_use = "a lock is not taken until it is awaited"]
-pub struct Lock {
-    client: Client,
-    name: Key,
-    timeout: Option<Duration>,
-}
-
-impl Lock {
-    pub(crate) fn client(&self) -> &Client {
-        &self.client
-    }
-
-    /// Gives up after this long, with [`Timeout`](ErrorKind::Timeout). With zero it makes one
-    /// attempt, as [`Client::try_lock`] does.
-    pub fn timeout(mut self, timeout: Duration) -> Self {
-        self.timeout = Some(timeout);
-        self
-    }
-
-    async fn acquire(self) -> Result<LockGuard> {
-        let Self { client, name, timeout } = self;
-        let waits = timeout != Some(Duration::ZERO);
-        let claim = Claim::new(&client, Queue::new(&client, KIND, &name), waits);
-        let won = match timeout.filter(|_| waits) {
+impl Recipes {
+    /// Waits for a lock, for up to `limit`. With zero it makes one attempt.
+    pub(crate) async fn lock(
+        self: Arc<Self>,
+        name: Key,
+        limit: Option<Duration>,
+        keep_alive: KeepAlive,
+    ) -> Result<LockGuard> {
+        let waits = limit != Some(Duration::ZERO);
+        let claim = Claim::new(Queue::new(&self, KIND, &name), waits, keep_alive);
+        let won = match limit.filter(|_| waits) {
             Some(limit) => tokio::time::timeout(limit, claim.win(b"")).await.unwrap_or(Ok(None)),
             None => claim.win(b"").await,
         };
         won?.map(LockGuard).ok_or_else(|| {
-            let limit = timeout.unwrap_or_default();
+            let limit = limit.unwrap_or_default();
             let why = format_args!("the lock {name:?} was not acquired within {limit:?}");
             claim.trouble().into_iter().fold(Error::new(ErrorKind::Timeout, why), Error::because)
         })
     }
-}
 
-impl IntoFuture for Lock {
-    type Output = Result<LockGuard>;
-    type IntoFuture = Reply<LockGuard>;
-
-    fn into_future(self) -> Self::IntoFuture {
-        Reply::boxed(self.acquire())
+    pub(crate) async fn try_lock(
+        self: &Arc<Self>,
+        name: Key,
+        keep_alive: KeepAlive,
+    ) -> Result<Option<LockGuard>> {
+        let claim = Claim::new(Queue::new(self, KIND, &name), false, keep_alive);
+        Ok(claim.win(b"").await?.map(LockGuard))
     }
 }
 
@@ -131,6 +91,12 @@ impl LockGuard {
     /// Releases the lock and waits for that, up to the request timeout. If the lock had been lost,
     /// the error says why.
     pub async fn unlock(self) -> Result<()> {
+        self.close().await
+    }
+
+    /// Like [`unlock`](Self::unlock), through a shared reference. It may be called again, and
+    /// afterwards the lock counts as lost.
+    pub async fn close(&self) -> Result<()> {
         self.0.release().await
     }
 }

@@ -1,10 +1,11 @@
 //! What people build on subscriptions and sessions: mirrors, locks, elections and registrations.
 //!
+//! They send the same requests as users do, and go to the lower layers for what users cannot ask.
 //! Their tasks run in the client's task group, so closing it stops them and waits for them.
 
 mod cleanup;
-mod cues;
 mod election;
+mod hints;
 mod lock;
 mod mirror;
 mod monitor;
@@ -12,21 +13,53 @@ mod queue;
 mod registration;
 mod retry;
 
+use std::sync::Arc;
 use std::time::Duration;
 
+use crate::cluster::{Cluster, Target};
+use crate::requests::Requests;
+use crate::runtime::KeepAlive;
+use crate::session::Sessions;
+use crate::types::{Key, Result};
+use crate::watch::{Notifications, Subscribe, Watches};
+
 pub use election::{Election, Leader, Leaders, Leadership};
-pub use lock::{Lock, LockGuard};
-pub use mirror::{Change, Changes, Mirror, MirrorBuilder, Records, Snapshot};
+pub use lock::LockGuard;
+pub use mirror::{Change, Changes, Mirror, Records, Snapshot};
 pub use registration::{Registration, RegistrationEvent};
 
 /// How often a record that stands in the way is checked for having outlived its session. No event
 /// tells that.
 const ORPHAN_CHECK: Duration = Duration::from_secs(5);
 
-/// What the recipes of one client share.
-#[derive(Default)]
+/// What the recipes of one client use and share. Each adds the method that starts it.
 pub(crate) struct Recipes {
+    cluster: Arc<Cluster>,
+    sessions: Arc<Sessions>,
+    watches: Arc<Watches>,
+    requests: Requests,
     attempts: queue::Attempts,
-    lookouts: queue::Lookouts,
+    watchers: queue::LockWatchers,
     registered: registration::Slots,
+}
+
+impl Recipes {
+    pub(crate) fn new(
+        cluster: &Arc<Cluster>,
+        sessions: &Arc<Sessions>,
+        watches: &Arc<Watches>,
+        requests: &Requests,
+    ) -> Arc<Self> {
+        let (cluster, sessions) = (cluster.clone(), sessions.clone());
+        let (watches, requests) = (watches.clone(), requests.clone());
+        let (attempts, watchers, registered) = Default::default();
+        Arc::new(Self { cluster, sessions, watches, requests, attempts, watchers, registered })
+    }
+
+    /// Subscribes to the keys that start with `prefix` on the shard of that partition key.
+    async fn follow(&self, prefix: &Key) -> Result<Notifications> {
+        let target = Target::PartitionKey(prefix.clone());
+        let request = Subscribe { prefix: prefix.clone(), target, ..Subscribe::default() };
+        self.watches.clone().notifications(request, KeepAlive::default()).await
+    }
 }

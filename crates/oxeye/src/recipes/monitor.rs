@@ -1,15 +1,17 @@
 //! The status of a recipe that follows one shard: its subscription's, and that of its own requests.
 
 use std::pin::pin;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::retry::retry;
-use crate::sync::lock;
-use crate::{Client, Error, ErrorKind, Notifications, Result, State, Status, StatusWatch};
+use super::retry::severity;
+use crate::cluster::Cluster;
+use crate::runtime::{lock, watch};
+use crate::stream::StatusWatch;
+use crate::types::{Error, ErrorKind, Result, State, Status};
+use crate::watch::Notifications;
 
 /// How often times and counters are brought up to date, and how long trouble lasts before it is
 /// unhealthy.
@@ -18,14 +20,14 @@ const TICK: Duration = Duration::from_secs(1);
 const OVERDUE: Duration = Duration::from_secs(5);
 
 pub(super) struct Monitor {
-    client: Client,
+    cluster: Arc<Cluster>,
     subscription: StatusWatch,
     status: watch::Sender<Status>,
-    requests: Mutex<Requests>,
+    requests: Mutex<RequestTrouble>,
 }
 
 #[derive(Clone, Default)]
-struct Requests {
+struct RequestTrouble {
     troubled_since: Option<Instant>,
     last_error: Option<Error>,
     failures: u64,
@@ -34,12 +36,12 @@ struct Requests {
 impl Monitor {
     /// It writes to `status` until somebody closes that.
     pub(super) fn new(
-        client: &Client,
+        cluster: &Arc<Cluster>,
         events: &Notifications,
         status: watch::Sender<Status>,
     ) -> Self {
-        let (client, subscription) = (client.clone(), events.watch_status());
-        let monitor = Self { client, subscription, status, requests: Mutex::default() };
+        let (cluster, subscription) = (cluster.clone(), events.watch_status());
+        let monitor = Self { cluster, subscription, status, requests: Mutex::default() };
         monitor.publish();
         monitor
     }
@@ -58,7 +60,7 @@ impl Monitor {
         Err(subscription.current().failure.unwrap_or_else(Error::closed))
     }
 
-    /// Like [`retry`], with the failures showing in the status.
+    /// Repeats `attempt` until it succeeds or is refused for good. Its failures show in the status.
     pub(super) async fn retry<T, F>(&self, attempt: impl Fn() -> F) -> Result<T>
     where
         F: Future<Output = Result<T>>,
@@ -75,7 +77,7 @@ impl Monitor {
             self.note(result.as_ref().err());
             result
         };
-        retry(&self.client, watched).await
+        self.cluster.retry_policy().run(severity, watched).await
     }
 
     fn note(&self, failure: Option<&Error>) {
@@ -123,20 +125,20 @@ pub(super) fn replace(old: &mut Status, new: Status) -> bool {
 }
 
 /// Marks `status` as closed, by `error` unless that only says so.
-pub(super) fn close(status: &watch::Sender<Status>, client: &Client, error: &Error) {
+pub(super) fn close(status: &watch::Sender<Status>, cluster: &Cluster, error: &Error) {
     status.send_if_modified(|status| {
         let was_open = !std::mem::replace(&mut status.closed, true);
         if was_open {
-            status.failure = failure(client, error.clone());
+            status.failure = failure(cluster, error.clone());
         }
         was_open
     });
 }
 
 /// The failure behind the `ending` of a recipe. There is none if it or its client was closed.
-pub(super) fn failure(client: &Client, ending: Error) -> Option<Error> {
+pub(super) fn failure(cluster: &Cluster, ending: Error) -> Option<Error> {
     match ending.kind() {
-        ErrorKind::Closed => client.context().tasks.failure(),
+        ErrorKind::Closed => cluster.tasks.failure(),
         _ => Some(ending),
     }
 }

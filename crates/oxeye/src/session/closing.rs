@@ -4,32 +4,30 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::future::join_all;
-use oxeye_proto::frame;
-use oxeye_proto::messages::{
-    DeleteRequest, GetRequest, ListResponse, RangeRequest, WriteRequest, WriteResponse,
-};
+use oxeye_proto::messages::{DeleteRequest, ListResponse, WriteRequest};
 use oxeye_proto::method::Method;
 
-use super::ownership::Site;
+use super::ownership::SessionAt;
 use super::stored::Links;
 use super::{Session, in_time};
-use crate::context::Context;
-use crate::routing::{ShardKey, retry};
-use crate::transport::{Address, decode};
-use crate::{ErrorKind, Result};
+use crate::cluster::{Cluster, ShardKey, on_leader};
+use crate::session::Sessions;
+use crate::transport::{Address, decode, exact};
+use crate::types::{ErrorKind, Result};
 
 /// How many leftover records are read and deleted at a time.
 const BATCH: usize = 500;
 
-pub(super) async fn close(context: &Context, session: &Session, lost: bool) {
-    let Some(map) = context.router.current() else { return };
+pub(super) async fn close(sessions: &Sessions, session: &Session, lost: bool) {
+    let cluster = &*sessions.cluster;
+    let Some(map) = cluster.router.current() else { return };
     let shards: &Vec<_> = &map.keys().filter(|&shard| session.covers(shard)).collect();
     let closes = shards.iter().map(|&shard| {
-        retry(context, shard, patience(context), move |address| async move {
-            let site = Site { context, address: &address, shard, session };
-            match close_at(site, shards, lost).await {
+        on_leader(cluster, shard, time_limit(cluster), move |address| async move {
+            let site = SessionAt { cluster, address: &address, shard, session };
+            match close_at(sessions, site, shards, lost).await {
                 // A closing client does not wait for a server that is down. The session expires.
-                Err(error) if error.refusal().is_none() && context.is_closing() => Ok(()),
+                Err(error) if error.refusal().is_none() && cluster.is_closing() => Ok(()),
                 result => result,
             }
         })
@@ -37,13 +35,18 @@ pub(super) async fn close(context: &Context, session: &Session, lost: bool) {
     join_all(closes).await;
 }
 
-fn patience(context: &Context) -> Duration {
-    context.config.session_timeout.max(Duration::from_secs(30))
+fn time_limit(cluster: &Cluster) -> Duration {
+    cluster.config.session_timeout.max(Duration::from_secs(30))
 }
 
 /// It fails with `SessionLost`, and does nothing, unless the id is still this session's.
-async fn close_at(site: Site<'_>, shards: &[ShardKey], lost: bool) -> Result<()> {
-    let Site { context, shard, session, .. } = site;
+async fn close_at(
+    sessions: &Sessions,
+    site: SessionAt<'_>,
+    shards: &[ShardKey],
+    lost: bool,
+) -> Result<()> {
+    let SessionAt { cluster, shard, session, .. } = site;
     let (was_split, has_links) = (shard != session.0.shard, session.shows_internal_keys());
     // A rewound child gives the id to another as soon as it expires, which can be between a check
     // and the close. So only the records go, each by its owner's name and its version.
@@ -56,15 +59,15 @@ async fn close_at(site: Site<'_>, shards: &[ShardKey], lost: bool) -> Result<()>
     }
     site.confirm().await?;
     if lost {
-        let _turn = context.sessions.turn(shard).await;
-        if context.sessions.find(shard).is_some_and(|new| new.id() == session.id()) {
+        let _turn = sessions.turn(shard).await;
+        if sessions.find(shard).is_some_and(|new| new.id() == session.id()) {
             return Ok(());
         }
     }
     // v0.17.1 can put a record with a partition key on one child, and its link on the other.
     if was_split && has_links {
         let others: Vec<_> = shards.iter().copied().filter(|&other| other != shard).collect();
-        let deleted = in_time(&context.config, delete_linked(site, &others)).await;
+        let deleted = in_time(&cluster.config, delete_linked(site, &others)).await;
         deleted.unwrap_or_else(|error| tracing::debug!(%error, "cannot delete leftover records"));
     }
     match site.call(Method::CloseSession).await {
@@ -79,19 +82,12 @@ async fn close_at(site: Site<'_>, shards: &[ShardKey], lost: bool) -> Result<()>
 }
 
 /// Deletes from `shards` the session's records to which it has links at `site`.
-async fn delete_linked(site: Site<'_>, shards: &[ShardKey]) -> Result<()> {
-    let Site { context, address, shard, session } = site;
+async fn delete_linked(site: SessionAt<'_>, shards: &[ShardKey]) -> Result<()> {
+    let SessionAt { cluster, address, shard, session } = site;
     let links = Links::of(session.id());
-    let (start, end) = links.range(b"");
-    let request = RangeRequest {
-        shard: Some(shard.id),
-        start_inclusive: start.into(),
-        end_exclusive: end.into(),
-        include_internal_keys: true,
-        ..RangeRequest::default()
-    };
-    let mut list = context.pool.call(address, Method::List, frame::encode(&request)).await?;
-    while let Some(message) = in_time(&context.config, list.message()).await? {
+    let mut list =
+        cluster.pool.internal_range(address, shard.id, Method::List, links.range(b"")).await?;
+    while let Some(message) = in_time(&cluster.config, list.message()).await? {
         let listed = decode::<ListResponse>(message)?.keys;
         let keys: Vec<_> =
             listed.iter().filter_map(|link| links.target(link)).map(Bytes::from).collect();
@@ -99,12 +95,12 @@ async fn delete_linked(site: Site<'_>, shards: &[ShardKey]) -> Result<()> {
             let deletes = shards.iter().map(|&shard| {
                 let attempt = move |address: Address| async move {
                     in_time(
-                        &context.config,
-                        delete(Site { address: &address, shard, ..site }, keys),
+                        &cluster.config,
+                        delete(SessionAt { address: &address, shard, ..site }, keys),
                     )
                     .await
                 };
-                retry(context, shard, patience(context), attempt)
+                on_leader(cluster, shard, time_limit(cluster), attempt)
             });
             join_all(deletes).await.into_iter().collect::<Result<()>>()?;
         }
@@ -113,14 +109,14 @@ async fn delete_linked(site: Site<'_>, shards: &[ShardKey]) -> Result<()> {
 }
 
 /// Deletes those of `keys` whose records are the session's.
-async fn delete(site: Site<'_>, keys: &[Bytes]) -> Result<()> {
-    let Site { context, address, shard, session } = site;
-    let gets = keys.iter().map(|key| GetRequest { key: key.clone(), ..GetRequest::default() });
-    let records = context.pool.read(address, shard.id, gets.collect()).await?;
+async fn delete(site: SessionAt<'_>, keys: &[Bytes]) -> Result<()> {
+    let SessionAt { cluster, address, shard, session } = site;
+    let gets = keys.iter().map(|key| exact(key.clone(), false));
+    let records = cluster.pool.read(address, shard.id, gets.collect()).await?;
     let deletes = keys.iter().zip(records).filter_map(|(key, record)| {
         let version = record.version?;
         let is_own = version.session_id == Some(session.id())
-            && version.client_identity.as_ref() == Some(&context.identity);
+            && version.client_identity.as_ref() == Some(&cluster.identity);
         is_own.then(|| DeleteRequest {
             key: key.clone(),
             expected_version_id: Some(version.version_id),
@@ -130,7 +126,7 @@ async fn delete(site: Site<'_>, keys: &[Bytes]) -> Result<()> {
     let write =
         WriteRequest { shard: Some(shard.id), deletes: deletes.collect(), ..Default::default() };
     if !write.deletes.is_empty() {
-        context.pool.unary::<WriteResponse>(address, Method::Write, &write).await?;
+        cluster.pool.write(address, &write).await?;
     }
     Ok(())
 }

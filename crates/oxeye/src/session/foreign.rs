@@ -8,23 +8,22 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use bytes::Bytes;
-use oxeye_proto::hash::{HashRange, key_hash};
+
 use oxeye_proto::internal;
 use oxeye_proto::messages::{
     DeleteRequest, Empty, GetResponse, PutRequest, SessionRequest, Status, WriteRequest,
-    WriteResponse,
 };
 use oxeye_proto::method::Method;
 use prost::Message;
 use tokio::time::Instant;
 
 use super::in_time;
-use super::stored::{Metadata, get};
-use crate::context::Context;
-use crate::routing::{ShardKey, retry};
-use crate::sync::lock;
-use crate::transport::Address;
-use crate::{ErrorKind, KeyOrder, Result};
+use super::stored::Metadata;
+use crate::cluster::{Cluster, ShardKey, on_leader};
+use crate::runtime::lock;
+use crate::session::Sessions;
+use crate::transport::{Address, exact};
+use crate::types::{ErrorKind, KeyOrder, Result};
 
 /// The key that a probe puts and deletes in one batch.
 const PROBE: &[u8] = b"/oxeye/probe";
@@ -38,10 +37,10 @@ const MEMORY: Duration = Duration::from_secs(20 * 60);
 /// What is known of other clients' sessions, by shard and id. It outlasts a caller's wait, since a
 /// forgotten session shows only over time.
 #[derive(Default)]
-pub(super) struct Strangers(Mutex<BTreeMap<(i64, i64), Stranger>>);
+pub(super) struct ForeignSessions(Mutex<BTreeMap<(i64, i64), Observed>>);
 
 #[derive(Clone, Copy)]
-struct Stranger {
+struct Observed {
     asked: Instant,
     /// When it was last probed and not found to have ended.
     probed: Option<Instant>,
@@ -51,22 +50,22 @@ struct Stranger {
     tested: Option<(Term, Option<Instant>)>,
 }
 
-impl Strangers {
-    fn with<T>(&self, shard: ShardKey, id: i64, look: impl FnOnce(&mut Stranger) -> T) -> T {
+impl ForeignSessions {
+    fn with<T>(&self, shard: ShardKey, id: i64, look: impl FnOnce(&mut Observed) -> T) -> T {
         let (mut all, asked) = (lock(&self.0), Instant::now());
         if !all.contains_key(&(shard.id, id)) {
             all.retain(|_, it| asked - it.asked < MEMORY);
         }
-        let new = Stranger { asked, probed: None, watched: None, tested: None };
-        let stranger = all.entry((shard.id, id)).or_insert(new);
-        stranger.asked = asked;
-        look(stranger)
+        let new = Observed { asked, probed: None, watched: None, tested: None };
+        let observed = all.entry((shard.id, id)).or_insert(new);
+        observed.asked = asked;
+        look(observed)
     }
 }
 
 /// Another client's session.
 pub(crate) struct ForeignSession<'a> {
-    context: &'a Context,
+    sessions: &'a Sessions,
     partition_key: &'a [u8],
     id: i64,
 }
@@ -76,8 +75,8 @@ type Term = (Option<i64>, u64);
 
 impl<'a> ForeignSession<'a> {
     /// The session with this id on the shard of `partition_key`.
-    pub(crate) fn new(context: &'a Context, partition_key: &'a [u8], id: i64) -> Self {
-        Self { context, partition_key, id }
+    pub(crate) fn new(sessions: &'a Sessions, partition_key: &'a [u8], id: i64) -> Self {
+        Self { sessions, partition_key, id }
     }
 
     pub(crate) fn id(&self) -> i64 {
@@ -88,9 +87,7 @@ impl<'a> ForeignSession<'a> {
     /// for three of its timeouts.
     pub(crate) async fn has_ended(&self) -> Result<bool> {
         loop {
-            let Context { router, config, .. } = self.context;
-            let hash = HashRange::point(key_hash(self.partition_key));
-            let shard = router.owners(hash, config.request_timeout).await?[0];
+            let shard = self.sessions.cluster.owner(self.partition_key).await?;
             match self.has_ended_on(shard).await {
                 Err(error) if error.kind() == ErrorKind::ShardNotFound => {}
                 result => return result,
@@ -99,17 +96,17 @@ impl<'a> ForeignSession<'a> {
     }
 
     async fn has_ended_on(&self, shard: ShardKey) -> Result<bool> {
-        let (context, id) = (self.context, self.id);
-        let Context { sessions, config, pool, .. } = context;
-        let probed = sessions.strangers.with(shard, id, |it| it.probed);
+        let Self { sessions, id, .. } = *self;
+        let cluster @ Cluster { config, pool, .. } = &*sessions.cluster;
+        let probed = sessions.foreign.with(shard, id, |it| it.probed);
         if probed.is_some_and(|at| at.elapsed() < PROBE_INTERVAL) {
             return Ok(false);
         }
         let read = |address: Address| async move {
-            let gets = vec![get(internal::session_key(id)), get(internal::TERM)];
+            let gets = vec![exact(internal::session_key(id), true), exact(internal::TERM, true)];
             Ok((in_time(config, pool.read(&address, shard.id, gets)).await?, address))
         };
-        let shows_term = match retry(context, shard, config.request_timeout, read).await {
+        let shows_term = match on_leader(cluster, shard, config.request_timeout, read).await {
             Ok((replies, address)) if replies[0].version.is_some() => {
                 return Ok(self.is_forgotten(shard, &address, &replies).await == Some(true));
             }
@@ -135,7 +132,7 @@ impl<'a> ForeignSession<'a> {
             }
         };
         if !has_ended {
-            sessions.strangers.with(shard, id, |it| it.probed = Some(Instant::now()));
+            sessions.foreign.with(shard, id, |it| it.probed = Some(Instant::now()));
         }
         Ok(has_ended)
     }
@@ -143,15 +140,14 @@ impl<'a> ForeignSession<'a> {
     /// Whether the shard refuses a put of `key` in the session, unless the client may not write
     /// there. The batch leaves nothing behind.
     async fn probe(&self, shard: ShardKey, key: Bytes) -> Result<Option<bool>> {
-        let Context { config, pool, .. } = self.context;
+        let cluster @ Cluster { config, pool, .. } = &*self.sessions.cluster;
         let put = PutRequest { key: key.clone(), session_id: Some(self.id), ..Default::default() };
         let delete = DeleteRequest { key, op_index: 1, ..Default::default() };
         let (puts, deletes) = (vec![put], vec![delete]);
         let request = &WriteRequest { shard: Some(shard.id), puts, deletes, ..Default::default() };
-        let write = |address: Address| async move {
-            in_time(config, pool.unary::<WriteResponse>(&address, Method::Write, request)).await
-        };
-        match retry(self.context, shard, config.request_timeout, write).await {
+        let write =
+            |address: Address| async move { in_time(config, pool.write(&address, request)).await };
+        match on_leader(cluster, shard, config.request_timeout, write).await {
             Ok(reply) => Ok(Some(
                 reply.puts.iter().any(|put| put.status == Status::SessionDoesNotExist as i32),
             )),
@@ -173,14 +169,15 @@ impl<'a> ForeignSession<'a> {
         address: &Address,
         replies: &[GetResponse],
     ) -> Option<bool> {
-        let Context { config, pool, sessions, .. } = self.context;
+        let sessions = self.sessions;
+        let cluster @ Cluster { config, pool, .. } = &*sessions.cluster;
         let [session, term] = replies else { return None };
         let began = term.version.as_ref()?.modified_timestamp;
         let term = (term.value.as_deref().and_then(internal::number), began);
         let timeout = Metadata::decode(session.value.clone()?).ok()?.timeout_ms;
         let timeout = Duration::from_millis(timeout.into());
         let created = session.version.as_ref()?.created_timestamp;
-        let (since, tested) = sessions.strangers.with(shard, self.id, |it| {
+        let (since, tested) = sessions.foreign.with(shard, self.id, |it| {
             if it.watched.take_if(|(of, _)| *of != created).is_some() {
                 it.tested = None;
             }
@@ -191,11 +188,11 @@ impl<'a> ForeignSession<'a> {
         }
         if began <= created
             || since.elapsed() < timeout * 2
-            || self.context.key_order().await.ok()? != KeyOrder::Natural
+            || cluster.key_order().await.ok()? != KeyOrder::Natural
         {
             return None;
         }
-        sessions.strangers.with(shard, self.id, |it| it.watched = Some((created, Instant::now())));
+        sessions.foreign.with(shard, self.id, |it| it.watched = Some((created, Instant::now())));
         let request = SessionRequest { shard: shard.id, session_id: self.id };
         let denied = match in_time(
             config,
@@ -207,7 +204,7 @@ impl<'a> ForeignSession<'a> {
             Err(error) if error.kind() == ErrorKind::SessionLost => Some(Instant::now()),
             Err(_) => return None,
         };
-        sessions.strangers.with(shard, self.id, |it| it.tested = Some((term, denied)));
+        sessions.foreign.with(shard, self.id, |it| it.tested = Some((term, denied)));
         None
     }
 }

@@ -1,21 +1,20 @@
 //! A session as its users see it.
 
 use std::fmt;
-use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
-use tokio::sync::{Notify, watch};
+use tokio::sync::Notify;
 use tokio::time::Instant;
-use tokio_util::sync::CancellationToken;
 
 use super::clock::Clock;
+use super::own_records::OwnRecords;
 use super::ownership::Ownership;
 use super::suspend;
-use super::witnesses::Witnesses;
-use crate::context::Context;
-use crate::routing::ShardKey;
-use crate::sync::lock;
-use crate::{Error, ErrorKind, Result};
+use crate::cluster::{Cluster, ShardKey};
+use crate::runtime::{Tasks, lock, watch};
+use crate::types::{Error, ErrorKind, Result};
 
 /// The session that owns a client's ephemeral records on one shard, from
 /// [`Client::session`](crate::Client::session).
@@ -39,7 +38,7 @@ use crate::{Error, ErrorKind, Result};
 pub struct Session(pub(super) Arc<State>);
 
 pub(super) struct State {
-    context: Weak<Context>,
+    cluster: Weak<Cluster>,
     pub(super) shard: ShardKey,
     id: i64,
     pub(super) clock: watch::Sender<Clock>,
@@ -48,27 +47,28 @@ pub(super) struct State {
     /// Why the last heartbeat failed, if it did.
     pub(super) trouble: Mutex<Option<Error>>,
     pub(super) ownership: Mutex<Ownership>,
+    pub(super) own_records: Mutex<OwnRecords>,
     /// Signalled when the session is found again after a restart, a move or a split.
-    pub(super) witnesses: Mutex<Witnesses>,
     pub(super) recoveries: watch::Sender<()>,
-    cause: OnceLock<Error>,
-    lost: CancellationToken,
+    /// Why it has ended.
+    cause: watch::Sender<Option<Error>>,
+    tasks: Tasks,
 }
 
 impl Session {
-    pub(super) fn new(context: &Arc<Context>, shard: ShardKey, id: i64, sent: Instant) -> Self {
+    pub(super) fn new(cluster: &Arc<Cluster>, shard: ShardKey, id: i64, sent: Instant) -> Self {
         Self(Arc::new(State {
-            context: Arc::downgrade(context),
+            cluster: Arc::downgrade(cluster),
             shard,
             id,
-            clock: watch::Sender::new(Clock::new(context.config.session_timeout, sent)),
+            clock: watch::Sender::new(Clock::new(cluster.config.session_timeout, sent)),
             hurry: Notify::new(),
             trouble: Mutex::default(),
             ownership: Mutex::default(),
-            witnesses: Mutex::default(),
+            own_records: Mutex::default(),
             recoveries: watch::Sender::default(),
-            cause: OnceLock::new(),
-            lost: CancellationToken::new(),
+            cause: watch::Sender::default(),
+            tasks: cluster.tasks.clone(),
         }))
     }
 
@@ -85,18 +85,18 @@ impl Session {
     /// Whether the session has ended, or may have. This reads the clock, so it is right even just
     /// after the process was paused or the machine suspended. Once true, it stays true.
     pub fn is_lost(&self) -> bool {
-        if self.0.cause.get().is_none() && suspend::now() >= self.0.clock.borrow().deadline() {
+        if !self.is_known_lost() && suspend::now() >= self.0.clock.borrow().deadline() {
             let late = Error::new(ErrorKind::SessionLost, "the session was not renewed in time");
             let trouble = lock(&self.0.trouble).take();
             self.lose(trouble.into_iter().fold(late, Error::because));
         }
-        self.0.cause.get().is_some()
+        self.is_known_lost()
     }
 
     /// Waits until the session has ended, or may have, and says why.
     pub async fn lost(&self) -> Error {
-        self.0.lost.cancelled().await;
-        self.0.cause.get().cloned().expect("the cause is set first")
+        let cause = self.0.cause.subscribe().find(Option::clone).await;
+        cause.unwrap_or_else(|| self.0.tasks.closed_error())
     }
 
     /// Holds the session to the stricter rule that locks need, for as long as the lease lives.
@@ -106,7 +106,7 @@ impl Session {
     /// that commits, which costs one empty write per heartbeat.
     pub async fn lease(&self) -> Result<Lease> {
         self.0.clock.send_modify(|clock| clock.wanted += 1);
-        let mut lease = Lease { session: self.clone(), granted: false };
+        let mut lease = Lease { session: self.clone(), granted: false, ended: false.into() };
         let mut renewals = self.0.clock.subscribe();
         while !self.is_lost() {
             lease.granted = self.0.clock.send_if_modified(|clock| {
@@ -120,7 +120,7 @@ impl Session {
             self.0.hurry.notify_one();
             tokio::select! {
                 biased;
-                () = self.0.lost.cancelled() => {}
+                _ = self.lost() => {}
                 _ = renewals.changed() => {}
             }
         }
@@ -134,13 +134,12 @@ impl Session {
     }
 
     pub(crate) fn lose(&self, cause: Error) {
-        let _ = self.0.cause.set(cause.on_shard(self.shard()));
-        self.0.lost.cancel();
+        self.0.cause.set(cause.on_shard(self.shard()));
     }
 
     /// Whether a loss has been noticed. It wakes nobody, so it may be asked under a lock.
     pub(crate) fn is_known_lost(&self) -> bool {
-        self.0.cause.get().is_some()
+        self.0.tasks.check_process().is_err() || self.0.cause.borrow().is_some()
     }
 
     pub(crate) fn is(&self, other: &Self) -> bool {
@@ -160,12 +159,12 @@ impl Session {
     }
 
     /// Whether a put of this client on `shard` may name the session.
-    pub(crate) fn check_usable(&self, context: &Arc<Context>, shard: ShardKey) -> Result<()> {
+    pub(crate) fn check_usable(&self, cluster: &Arc<Cluster>, shard: ShardKey) -> Result<()> {
         if self.is_lost() {
             return Err(Error::new(ErrorKind::SessionLost, "the session has ended"));
         }
         let overlaps = self.0.shard.hashes.intersection(shard.hashes).is_some();
-        if self.0.context.as_ptr() != Arc::as_ptr(context) || !overlaps {
+        if self.0.cluster.as_ptr() != Arc::as_ptr(cluster) || !overlaps {
             return Err(Error::invalid("the session belongs to another shard or another client"));
         }
         // They are from before a split, or the namespace was set up anew. The keeper finds out.
@@ -189,15 +188,25 @@ impl fmt::Debug for Session {
 pub struct Lease {
     session: Session,
     granted: bool,
+    ended: AtomicBool,
+}
+
+impl Lease {
+    /// Ends the lease, as dropping it does. It may be called again.
+    pub fn close(&self) {
+        if !self.ended.swap(true, Relaxed) {
+            // Ending the stricter rule must not hide a loss under it.
+            self.session.is_lost();
+            self.session.0.clock.send_modify(|clock| {
+                clock.wanted -= 1;
+                clock.granted -= usize::from(self.granted);
+            });
+        }
+    }
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        // Ending the stricter rule must not hide a loss under it.
-        self.session.is_lost();
-        self.session.0.clock.send_modify(|clock| {
-            clock.wanted -= 1;
-            clock.granted -= usize::from(self.granted);
-        });
+        self.close();
     }
 }

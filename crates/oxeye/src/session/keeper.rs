@@ -4,18 +4,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::{join_all, try_join_all};
-use oxeye_proto::messages::{Empty, SessionRequest, WriteRequest, WriteResponse};
+use oxeye_proto::messages::{Empty, SessionRequest};
 use oxeye_proto::method::Method;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::closing::close;
-use super::ownership::Site;
+use super::ownership::SessionAt;
 use super::{Session, SessionLoss, in_time, passing, suspend};
-use crate::context::Context;
-use crate::routing::{ShardKey, retry};
-use crate::sync::lock;
+use crate::cluster::{Cluster, ShardKey, on_leader};
+use crate::runtime::lock;
+use crate::session::Sessions;
 use crate::transport::Address;
-use crate::{Error, ErrorKind, Result};
+use crate::types::{Error, ErrorKind, Result};
 
 /// Of this many heartbeat intervals, one pays for a check of the session's id: a proxy can hide
 /// every sign of a restart. The heartbeats are spread evenly over the rest.
@@ -25,33 +25,33 @@ const LONGEST_NAP: Duration = Duration::from_millis(500);
 
 /// Announces the loss when the task is dropped, as by a runtime that shuts down.
 pub(super) struct Keeper {
-    pub(super) context: Arc<Context>,
+    pub(super) sessions: Arc<Sessions>,
     pub(super) session: Session,
 }
 
 impl Drop for Keeper {
     fn drop(&mut self) {
-        self.session.lose(self.context.tasks.closed_error());
+        self.session.lose(self.sessions.tasks.closed_error());
     }
 }
 
 pub(super) async fn run(keeper: Keeper) {
-    let Keeper { context, session } = &keeper;
-    let stop = &context.sessions.tasks.stop;
+    let Keeper { sessions, session } = &keeper;
+    let (cluster, stop) = (&*sessions.cluster, &sessions.tasks.stop);
     tokio::select! {
         biased;
-        () = stop.cancelled() => session.lose(context.tasks.closed_error()),
+        () = stop.cancelled() => session.lose(cluster.tasks.closed_error()),
         _ = session.lost() => {}
         () = watch_clock(session) => {}
-        error = renew(context, session) => session.lose(error),
-        error = check_routinely(context, session) => session.lose(error),
+        error = renew(cluster, session) => session.lose(error),
+        error = check_routinely(cluster, session) => session.lose(error),
     }
     let cause = session.lost().await;
     let lost = cause.kind() != ErrorKind::Closed;
-    context.metrics.session_ended(session.shard(), !context.is_closing());
-    if !context.is_closing() {
+    cluster.metrics.session_ended(session.shard(), !cluster.is_closing());
+    if !cluster.is_closing() {
         tracing::warn!(shard = session.shard(), session = session.id(), %cause, "lost a session");
-        if let Some(losses) = context.sessions.losses.get() {
+        if let Some(losses) = sessions.losses.get() {
             let _ = losses.send(SessionLoss {
                 shard: session.shard(),
                 session_id: session.id(),
@@ -62,11 +62,11 @@ pub(super) async fn run(keeper: Keeper) {
     // A new leader gives a stored session a whole new timeout, so even a lost one is closed.
     let closed = async {
         stop.cancelled().await;
-        sleep(context.close_grace()).await;
+        sleep(cluster.close_grace()).await;
     };
     tokio::select! {
         biased;
-        () = close(context, session, lost) => {}
+        () = close(sessions, session, lost) => {}
         () = closed => {}
     }
 }
@@ -84,9 +84,9 @@ async fn watch_clock(session: &Session) {
 }
 
 /// Sends heartbeats until the server shows that the session is gone.
-async fn renew(context: &Context, session: &Session) -> Error {
+async fn renew(cluster: &Cluster, session: &Session) -> Error {
     let interval =
-        context.config.heartbeat_interval() * INTERVALS_PER_CHECK / (INTERVALS_PER_CHECK - 1);
+        cluster.config.heartbeat_interval() * INTERVALS_PER_CHECK / (INTERVALS_PER_CHECK - 1);
     let age = suspend::now() - session.0.clock.borrow().answered;
     let mut next = Instant::now() + interval.saturating_sub(age);
     loop {
@@ -100,7 +100,7 @@ async fn renew(context: &Context, session: &Session) -> Error {
         }
         next = Instant::now() + interval;
         let prove = session.0.clock.borrow().wanted > 0;
-        match beat_everywhere(context, session, prove).await {
+        match beat_everywhere(cluster, session, prove).await {
             Ok(sent) => {
                 session.0.clock.send_modify(|clock| clock.renew(sent, prove, suspend::now()))
             }
@@ -112,13 +112,13 @@ async fn renew(context: &Context, session: &Session) -> Error {
 }
 
 /// Checks the id now and then, until it is no longer the session's.
-async fn check_routinely(context: &Context, session: &Session) -> Error {
-    let interval = context.config.heartbeat_interval() * INTERVALS_PER_CHECK;
+async fn check_routinely(cluster: &Cluster, session: &Session) -> Error {
+    let interval = cluster.config.heartbeat_interval() * INTERVALS_PER_CHECK;
     loop {
         sleep(interval).await;
-        let checks = shards(context, session).await.unwrap_or_default().into_iter().map(|shard| {
-            retry(context, shard, interval, move |address| async move {
-                Site { context, address: &address, shard, session }.confirm().await
+        let checks = shards(cluster, session).await.unwrap_or_default().into_iter().map(|shard| {
+            on_leader(cluster, shard, interval, move |address| async move {
+                SessionAt { cluster, address: &address, shard, session }.confirm().await
             })
         });
         let mut errors = join_all(checks).await.into_iter().filter_map(Result::err);
@@ -129,9 +129,9 @@ async fn check_routinely(context: &Context, session: &Session) -> Error {
 }
 
 /// The session's shard, or its descendants.
-async fn shards(context: &Context, session: &Session) -> Result<Vec<ShardKey>> {
-    let patience = context.config.session_timeout;
-    let shards = context.router.owners(session.0.shard.hashes, patience).await?;
+async fn shards(cluster: &Cluster, session: &Session) -> Result<Vec<ShardKey>> {
+    let time_limit = cluster.config.session_timeout;
+    let shards = cluster.router.owners(session.0.shard.hashes, time_limit).await?;
     if shards.iter().any(|shard| shard.id < session.shard()) {
         return Err(Error::unavailable("the assignments are from before the shard's split"));
     }
@@ -142,25 +142,30 @@ async fn shards(context: &Context, session: &Session) -> Result<Vec<ShardKey>> {
 }
 
 /// After a split each child expires its copy alone, so the oldest of their heartbeats counts.
-async fn beat_everywhere(context: &Context, session: &Session, prove: bool) -> Result<Instant> {
-    let beats = shards(context, session).await?.into_iter().map(|shard| {
-        retry(context, shard, context.config.session_timeout, move |address: Address| async move {
-            let site = Site { context, address: &address, shard, session };
-            site.beat(prove).await.inspect_err(|error| {
-                site.disturb();
-                *lock(&session.0.trouble) = Some(error.clone());
-            })
-        })
+async fn beat_everywhere(cluster: &Cluster, session: &Session, prove: bool) -> Result<Instant> {
+    let beats = shards(cluster, session).await?.into_iter().map(|shard| {
+        on_leader(
+            cluster,
+            shard,
+            cluster.config.session_timeout,
+            move |address: Address| async move {
+                let site = SessionAt { cluster, address: &address, shard, session };
+                site.beat(prove).await.inspect_err(|error| {
+                    site.disturb();
+                    *lock(&session.0.trouble) = Some(error.clone());
+                })
+            },
+        )
     });
     let sent = try_join_all(beats).await?.into_iter().min().expect("every hash has an owner");
     *lock(&session.0.trouble) = None;
     Ok(sent)
 }
 
-impl Site<'_> {
+impl SessionAt<'_> {
     /// Returns when the heartbeat was sent.
     async fn beat(self, prove: bool) -> Result<Instant> {
-        let Self { context, address, shard, .. } = self;
+        let Self { cluster, address, shard, .. } = self;
         if self.is_disturbed() {
             self.confirm().await?;
         }
@@ -176,17 +181,15 @@ impl Site<'_> {
             result => result?,
         }
         if prove {
-            let empty = WriteRequest { shard: Some(shard.id), ..WriteRequest::default() };
-            let write = context.pool.unary::<WriteResponse>(address, Method::Write, &empty);
-            in_time(&context.config, write).await?;
+            in_time(&cluster.config, cluster.pool.write_nothing(address, shard.id)).await?;
         }
         Ok(sent)
     }
 
     pub(super) async fn call(self, method: Method) -> Result<()> {
-        let Self { context, address, shard, session } = self;
+        let Self { cluster, address, shard, session } = self;
         let request = SessionRequest { shard: shard.id, session_id: session.id() };
-        in_time(&context.config, context.pool.unary::<Empty>(address, method, &request)).await?;
+        in_time(&cluster.config, cluster.pool.unary::<Empty>(address, method, &request)).await?;
         Ok(())
     }
 }

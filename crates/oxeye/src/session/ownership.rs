@@ -6,19 +6,18 @@
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
-use oxeye_proto::hash::{HashRange, key_hash};
+use oxeye_proto::hash::key_hash;
 use oxeye_proto::internal;
-use oxeye_proto::messages::{PutRequest, Status, Version, WriteRequest, WriteResponse};
-use oxeye_proto::method::Method;
+use oxeye_proto::messages::{PutRequest, Status, Version, WriteRequest};
+
 use prost::Message;
 
-use super::stored::{Metadata, get};
+use super::stored::Metadata;
 use super::{Session, in_time};
-use crate::context::Context;
-use crate::routing::{self, ShardKey};
-use crate::sync::lock;
-use crate::transport::Address;
-use crate::{Error, ErrorKind, Result};
+use crate::cluster::{Cluster, ShardKey, direct};
+use crate::runtime::lock;
+use crate::transport::{Address, exact};
+use crate::types::{Error, ErrorKind, Result};
 
 /// What the keys of markers start with.
 const MARKERS: &str = "/oxeye/session/v1/";
@@ -40,7 +39,7 @@ enum Proof {
     /// The token allows neither, which leaves the session's own records. Without any, it lasts
     /// only while its path is undisturbed.
     #[default]
-    Witnesses,
+    OwnRecords,
 }
 
 /// A server that starts again ends the assignments call, so the path is then another.
@@ -51,24 +50,24 @@ struct Path {
 }
 
 impl Path {
-    fn now(context: &Context, leader: &Address) -> Self {
-        Self { leader: leader.clone(), assignment_failures: context.router.health().failures }
+    fn now(cluster: &Cluster, leader: &Address) -> Self {
+        Self { leader: leader.clone(), assignment_failures: cluster.router.health().failures }
     }
 }
 
 /// One session at one shard's leader.
 #[derive(Clone, Copy)]
-pub(super) struct Site<'a> {
-    pub(super) context: &'a Context,
+pub(super) struct SessionAt<'a> {
+    pub(super) cluster: &'a Cluster,
     pub(super) address: &'a Address,
     pub(super) shard: ShardKey,
     pub(super) session: &'a Session,
 }
 
-impl Site<'_> {
+impl SessionAt<'_> {
     /// Finds the proof of a session that has just been created.
     pub(super) async fn establish(self) -> Result<()> {
-        let path = Path::now(self.context, self.address);
+        let path = Path::now(self.cluster, self.address);
         let proof = match self.read_record().await {
             // In the child of an idle split, a new session can overwrite an inherited one. Closing
             // either would end both, so this one is left to expire.
@@ -86,7 +85,7 @@ impl Site<'_> {
 
     /// Whether anything has happened, since the last check, that a restart would cause.
     pub(super) fn is_disturbed(self) -> bool {
-        let path = Path::now(self.context, self.address);
+        let path = Path::now(self.cluster, self.address);
         lock(&self.session.0.ownership).confirmed.get(&self.shard.id) != Some(&path)
     }
 
@@ -97,7 +96,7 @@ impl Site<'_> {
     /// Checks that the id is ours. If it is not, the error is `SessionLost`.
     pub(super) async fn confirm(self) -> Result<()> {
         use ErrorKind::{SessionLost, Tls, Unauthenticated};
-        let (path, was_disturbed) = (Path::now(self.context, self.address), self.is_disturbed());
+        let (path, was_disturbed) = (Path::now(self.cluster, self.address), self.is_disturbed());
         let proof = lock(&self.session.0.ownership).proof.clone();
         match self.check(&proof).await {
             Err(error) if error.is_transient() => return Err(error),
@@ -107,7 +106,7 @@ impl Site<'_> {
             Err(error) if self.is_disturbed() => {
                 let why = "cannot tell whether the session's id is still this client's";
                 return Err(match proof {
-                    Proof::Witnesses => Error::new(SessionLost, why).because(error),
+                    Proof::OwnRecords => Error::new(SessionLost, why).because(error),
                     _ => Error::unavailable(why).because(error),
                 });
             }
@@ -142,7 +141,7 @@ impl Site<'_> {
                 Some(version) if version.session_id == Some(self.session.id()) => return Ok(()),
                 _ => "the server no longer has the session's marker",
             },
-            Proof::Witnesses => match self.finds_a_record().await? {
+            Proof::OwnRecords => match self.has_own_record().await? {
                 Some(true) => return Ok(()),
                 Some(false) => "the server no longer has the session's records",
                 None => {
@@ -157,10 +156,11 @@ impl Site<'_> {
 
     /// The version of the session's record, and whether it bears this client's identity.
     async fn read_record(self) -> Result<Option<(Version, bool)>> {
-        let Self { context, address, shard, session } = self;
-        let gets = vec![get(internal::session_key(session.id())), get(internal::TERM)];
+        let Self { cluster, address, shard, session } = self;
+        let gets =
+            vec![exact(internal::session_key(session.id()), true), exact(internal::TERM, true)];
         let mut replies =
-            in_time(&context.config, context.pool.read(address, shard.id, gets)).await?;
+            in_time(&cluster.config, cluster.pool.read(address, shard.id, gets)).await?;
         let record = replies.swap_remove(0);
         let Some(version) = record.version else {
             // Every shard has a term, so a path that misses that one hides them all.
@@ -169,22 +169,20 @@ impl Site<'_> {
         };
         let metadata =
             Metadata::decode(record.value.unwrap_or_default()).map_err(Error::protocol)?;
-        Ok(Some((version, metadata.identity == context.identity)))
+        Ok(Some((version, metadata.identity == cluster.identity)))
     }
 
     async fn read_marker(self, key: &Bytes) -> Result<Option<Version>> {
-        let Self { context, address, shard, .. } = self;
-        let (hash, gets) = (key_hash(key), vec![get(key.clone())]);
+        let Self { cluster, address, shard, .. } = self;
+        let gets = vec![exact(key.clone(), true)];
         let read = async {
-            if shard.hashes.contains(hash) {
-                return context.pool.read(address, shard.id, gets).await;
+            if shard.hashes.contains(key_hash(key)) {
+                return cluster.pool.read(address, shard.id, gets).await;
             }
             // After a split it is on one child, and speaks for both.
-            let owners =
-                context.router.owners(HashRange::point(hash), context.config.request_timeout);
-            routing::read(context, owners.await?[0], gets).await
+            direct::read(cluster, cluster.owner(key).await?, gets).await
         };
-        match in_time(&context.config, read).await {
+        match in_time(&cluster.config, read).await {
             Err(error) if error.kind() == ErrorKind::ShardNotFound => {
                 Err(Error::unavailable("the marker's shard was split"))
             }
@@ -194,8 +192,8 @@ impl Site<'_> {
 
     /// There is none if the write is refused.
     async fn put_marker(self) -> Result<Option<Proof>> {
-        let Self { context, address, shard, session } = self;
-        let mut rng = context.pool.randomness.fork();
+        let Self { cluster, address, shard, session } = self;
+        let mut rng = cluster.pool.randomness.fork();
         // A split divides records by their hash, so the key must be one of the shard's own.
         let keys = std::iter::repeat_with(|| format!("{MARKERS}{:032x}", rng.u128(..)));
         let owned = keys.take(1 << 20).find(|key| shard.hashes.contains(key_hash(key.as_bytes())));
@@ -203,13 +201,13 @@ impl Site<'_> {
         let put = PutRequest {
             key: key.clone(),
             session_id: Some(session.id()),
-            client_identity: Some(context.identity.clone()),
+            client_identity: Some(cluster.identity.clone()),
             ..PutRequest::default()
         };
         let write = WriteRequest { shard: Some(shard.id), puts: vec![put], ..Default::default() };
         let put = || {
-            let put = context.pool.unary::<WriteResponse>(address, Method::Write, &write);
-            in_time(&context.config, put)
+            let put = cluster.pool.write(address, &write);
+            in_time(&cluster.config, put)
         };
         let mut result = put().await;
         // Some gateways refuse with a server's error, but one such error is no refusal.
@@ -233,13 +231,28 @@ impl Site<'_> {
 }
 
 impl Session {
+    /// Checks that the id is still its own at `address`, and announces the loss if not.
+    pub(crate) async fn confirm(
+        &self,
+        cluster: &Cluster,
+        shard: ShardKey,
+        address: &Address,
+    ) -> Result<()> {
+        let result = SessionAt { cluster, address, shard, session: self }.confirm().await;
+        result.inspect_err(|error| {
+            if error.kind() == ErrorKind::SessionLost {
+                self.lose(error.clone());
+            }
+        })
+    }
+
     /// Whether the session's record could be read, and so perhaps its links can be listed.
     pub(crate) fn shows_internal_keys(&self) -> bool {
         matches!(lock(&self.0.ownership).proof, Proof::Record { .. })
     }
 
     /// Whether it has to be told [what the client writes](Self::note_record).
-    pub(crate) fn needs_witnesses(&self) -> bool {
-        matches!(lock(&self.0.ownership).proof, Proof::Witnesses)
+    pub(crate) fn needs_own_records(&self) -> bool {
+        matches!(lock(&self.0.ownership).proof, Proof::OwnRecords)
     }
 }

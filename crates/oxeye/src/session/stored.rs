@@ -2,7 +2,6 @@
 
 use bytes::Bytes;
 use oxeye_proto::internal;
-use oxeye_proto::messages::GetRequest;
 
 /// The value of a session's record.
 #[derive(Clone, PartialEq, prost::Message)]
@@ -11,10 +10,6 @@ pub(super) struct Metadata {
     pub(super) timeout_ms: u32,
     #[prost(bytes = "bytes", tag = 2)]
     pub(super) identity: Bytes,
-}
-
-pub(super) fn get(key: impl Into<Bytes>) -> GetRequest {
-    GetRequest { key: key.into(), include_value: true, ..GetRequest::default() }
 }
 
 /// The internal keys that link a session to its records.

@@ -9,6 +9,8 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use crate::runtime::lock;
+
 /// A smaller step between the two clocks is left to add up. It is noise, or drift.
 const SHORTEST_SLEEP_MS: i64 = 20;
 
@@ -36,7 +38,7 @@ impl Sleep {
         static STEPPING: std::sync::Mutex<()> = std::sync::Mutex::new(());
         let step = || lead_ms - self.lead_ms.load(SeqCst);
         if step().abs() >= SHORTEST_SLEEP_MS {
-            let _alone = crate::sync::lock(&STEPPING);
+            let _alone = lock(&STEPPING);
             // The total comes first, so that no thread sees the new lead with the old total.
             self.total_ms.fetch_add(step().try_into().unwrap_or(0), SeqCst);
             self.lead_ms.store(lead_ms, SeqCst);

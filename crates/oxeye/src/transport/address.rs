@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use http::uri::Authority;
 
-use crate::{Error, Result};
+use crate::types::{Error, Result};
 
 const DEFAULT_PORT: u16 = 6648;
 

@@ -2,26 +2,24 @@
 
 use std::collections::VecDeque;
 use std::pin::Pin;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
 use std::task::{Context, Poll, ready};
 
-use bytes::{Buf, Bytes};
+use bytes::Bytes;
 use h2::client::ResponseFuture;
 use h2::{RecvStream, SendStream};
 use http::header::{DATE, SERVER, VIA};
 use http::{HeaderValue, Response, StatusCode};
-use http_body::Frame;
+use oxeye_proto::frame::{Deframer, Unreadable};
 use oxeye_proto::method::MAX_MESSAGE_BYTES;
 use prost::Message;
 use tokio::time::Instant;
-use tonic::codec::{BufferSettings, DecodeBuf, Decoder};
-use tonic::{Code, Status, Streaming};
+
 use tracing::Span;
 
 use super::connection::Slot;
 use super::{failure, token};
-use crate::{Error, ErrorKind, Result};
+use crate::types::{Error, ErrorKind, Result};
 
 /// What nginx lets one call send by default, in all its messages together.
 const PROXY_BODY_BYTES: usize = 1 << 20;
@@ -38,17 +36,17 @@ pub(crate) struct Call {
     /// The bytes of each request without an answer, from the oldest large one on. A small one has 0.
     uploads: VecDeque<usize>,
     /// How many small ones are before that.
-    ahead: usize,
+    small_before: usize,
     /// Whether the response came straight from a gRPC server. It is `None` until there is one.
     direct: Option<bool>,
-    /// The bytes of the response so far. There is no count before its headers.
-    received: Option<Arc<AtomicU64>>,
+    /// The bytes of the response so far.
+    received: u64,
 }
 
 enum Stage {
     /// Oxia sends no headers before its first message, which may be hours away.
     Headers(ResponseFuture),
-    Messages(Box<Streaming<Bytes>>),
+    Messages(RecvStream, Deframer),
     Ended,
 }
 
@@ -67,9 +65,9 @@ impl Call {
             span: Span::none(),
             sent: 0,
             uploads: VecDeque::new(),
-            ahead: 0,
+            small_before: 0,
             direct: None,
-            received: None,
+            received: 0,
         }
     }
 
@@ -86,7 +84,7 @@ impl Call {
             self.uploads.push_back(frame.len());
             self.slot.traffic().upload_began(frame.len());
         } else if self.uploads.is_empty() {
-            self.ahead += 1;
+            self.small_before += 1;
         } else {
             self.uploads.push_back(0);
         }
@@ -113,18 +111,19 @@ impl Call {
     /// How many bytes of the response have come, whole messages or not. It rises only while
     /// [`message`](Self::message) is polled.
     pub(crate) fn progress(&self) -> u64 {
-        self.received.as_ref().map_or(0, |received| received.load(Relaxed))
+        self.received
     }
 
     /// The next message, or `None` after status OK. It is safe to cancel.
     pub(crate) async fn message(&mut self) -> Result<Option<Bytes>> {
         let result = std::future::poll_fn(|cx| self.poll_message(cx)).await;
-        if self.ahead > 0 {
-            self.ahead -= 1;
+        if self.small_before > 0 {
+            self.small_before -= 1;
         } else if let Some(bytes @ 1..) = self.uploads.pop_front() {
             self.slot.traffic().upload_ended(bytes);
         }
         result.map_err(|error| {
+            self.response = Stage::Ended;
             self.authorization.iter().fold(self.slot.explain(error), token::redact)
         })
     }
@@ -145,11 +144,27 @@ impl Call {
                     self.response = Stage::Ended;
                     self.on_headers(response.map_err(|e| failure::before_response(&e))?)?;
                 }
-                Stage::Messages(messages) => {
-                    let message = ready!(futures_core::Stream::poll_next(Pin::new(messages), cx));
-                    return Poll::Ready(
-                        message.transpose().map_err(|status| from_decoder(&status)),
-                    );
+                Stage::Messages(body, deframer) => {
+                    if let Some(message) = deframer.next(MAX_MESSAGE_BYTES).map_err(unreadable)? {
+                        return Poll::Ready(Ok(Some(message)));
+                    }
+                    if let Some(data) = ready!(body.poll_data(cx)) {
+                        let data = data.map_err(|error| failure::from_h2(&error))?;
+                        let _ = body.flow_control().release_capacity(data.len());
+                        self.received += data.len() as u64;
+                        deframer.push(data);
+                        continue;
+                    }
+                    let trailers = ready!(body.poll_trailers(cx));
+                    let trailers = trailers.map_err(|error| failure::from_h2(&error))?;
+                    // A stream that is cut without a status must not pass for a whole one.
+                    failure::from_trailers(&trailers.unwrap_or_default()).ok_or_else(|| {
+                        Error::unavailable("the call ended without a gRPC status")
+                    })??;
+                    if !deframer.is_between_messages() {
+                        return Poll::Ready(Err(Error::protocol("it ends within a message")));
+                    }
+                    self.response = Stage::Ended;
                 }
             }
         }
@@ -165,11 +180,7 @@ impl Call {
         // Proxies add these headers, and Oxia sends none of them.
         self.direct =
             Some(![SERVER, DATE, VIA].iter().any(|it| response.headers().contains_key(it)));
-        let received = self.received.insert(Arc::default()).clone();
-        let body = Body { stream: Some(response.into_body()), received };
-        let messages =
-            Streaming::new_response(Raw, body, StatusCode::OK, None, Some(MAX_MESSAGE_BYTES));
-        self.response = Stage::Messages(Box::new(messages));
+        self.response = Stage::Messages(response.into_body(), Deframer::default());
         Ok(())
     }
 }
@@ -186,73 +197,9 @@ pub(crate) fn decode<M: Message + Default>(message: Bytes) -> Result<M> {
     M::decode(message).map_err(Error::protocol)
 }
 
-fn from_decoder(status: &Status) -> Error {
-    if let Some(error) = std::error::Error::source(status).and_then(|e| e.downcast_ref::<Error>()) {
-        return error.clone();
-    }
-    match status.code() {
-        Code::OutOfRange => Error::new(ErrorKind::TooLarge, "a reply is larger than 256 MiB"),
-        _ => Error::protocol(status.message()),
-    }
-}
-
-/// Hands over each message's bytes, which callers decode as they need.
-struct Raw;
-
-impl Decoder for Raw {
-    type Item = Bytes;
-    type Error = Status;
-
-    fn decode(&mut self, source: &mut DecodeBuf<'_>) -> Result<Option<Bytes>, Status> {
-        Ok(Some(source.copy_to_bytes(source.remaining())))
-    }
-
-    fn buffer_settings(&self) -> BufferSettings {
-        BufferSettings::new(512, 512)
-    }
-}
-
-/// A response's body. Every ending but status OK is an error, which tonic carries as a source: a
-/// stream that is cut without a status must not pass for a whole one.
-struct Body {
-    stream: Option<RecvStream>,
-    received: Arc<AtomicU64>,
-}
-
-impl Body {
-    fn poll(stream: &mut RecvStream, cx: &mut Context<'_>) -> Poll<Result<Frame<Bytes>>> {
-        if let Some(data) = ready!(stream.poll_data(cx)) {
-            let data = data.map_err(|error| failure::from_h2(&error))?;
-            let _ = stream.flow_control().release_capacity(data.len());
-            return Poll::Ready(Ok(Frame::data(data)));
-        }
-        let trailers =
-            ready!(stream.poll_trailers(cx)).map_err(|error| failure::from_h2(&error))?;
-        let trailers = trailers.unwrap_or_default();
-        let outcome = failure::from_trailers(&trailers)
-            .unwrap_or_else(|| Err(Error::unavailable("the call ended without a gRPC status")));
-        Poll::Ready(outcome.map(|()| Frame::trailers(trailers)))
-    }
-}
-
-impl http_body::Body for Body {
-    type Data = Bytes;
-    type Error = Status;
-
-    fn poll_frame(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
-        let Some(stream) = &mut self.stream else { return Poll::Ready(None) };
-        let frame = ready!(Self::poll(stream, cx));
-        match frame.as_ref().ok().and_then(Frame::data_ref) {
-            Some(data) => drop(self.received.fetch_add(data.len() as u64, Relaxed)),
-            None => self.stream = None,
-        }
-        Poll::Ready(Some(frame.map_err(|error| {
-            let mut status = Status::unknown("");
-            status.set_source(Arc::new(error));
-            status
-        })))
+fn unreadable(why: Unreadable) -> Error {
+    match why {
+        Unreadable::TooLong(_) => Error::new(ErrorKind::TooLarge, "a reply is larger than 256 MiB"),
+        Unreadable::Compressed => Error::protocol("it is compressed"),
     }
 }

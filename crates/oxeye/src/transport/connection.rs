@@ -18,7 +18,7 @@ use tokio_util::sync::CancellationToken;
 use super::pool::{Node, Pool};
 use super::traffic::Traffic;
 use super::{Call, Io, failure};
-use crate::{Error, ErrorKind, Result};
+use crate::types::{Error, ErrorKind, ErrorReason, Result};
 
 /// How much of a response may be unread, per call.
 const CALL_WINDOW: u32 = 2 << 20;
@@ -262,7 +262,7 @@ impl Connection {
 async fn keep_alive(
     mut pings: PingPong,
     traffic: &Traffic,
-    (interval, patience): (Duration, Duration),
+    (interval, time_limit): (Duration, Duration),
 ) -> Error {
     loop {
         sleep(interval).await;
@@ -271,8 +271,8 @@ async fn keep_alive(
             pong = pings.ping(Ping::opaque()) => if let Err(error) = pong {
                 return failure::from_h2(&error);
             },
-            () = traffic.silence(patience) => {
-                return Error::unavailable(format_args!("no answer to a ping in {patience:?}"));
+            () = traffic.silence(time_limit) => {
+                return Error::unavailable(format_args!("no answer to a ping in {time_limit:?}"));
             }
         }
     }
@@ -287,5 +287,6 @@ fn not_http2(error: Option<h2::Error>, tls: bool) -> Error {
         _ if tls => Error::unavailable("the peer hung up; it may want a client certificate"),
         _ => Error::unavailable("the peer does not speak plain HTTP/2; it may want TLS"),
     };
-    cause.into_iter().fold(error, Error::because)
+    let reason = if tls { ErrorReason::ClientCertificate } else { ErrorReason::NotHttp2 };
+    cause.into_iter().fold(error.with_reason(reason), Error::because)
 }

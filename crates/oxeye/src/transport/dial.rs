@@ -14,7 +14,7 @@ use super::connection::Connection;
 use super::pool::{Node, Pool};
 use super::traffic::Traffic;
 use super::{Io, failure};
-use crate::{Error, Result};
+use crate::types::{Error, ErrorReason, Result};
 
 /// How long a name's lookup may take. A resolver waits 5 s for each name server that is down, so
 /// this is not part of the connect timeout.
@@ -70,13 +70,13 @@ async fn resolve_and_race<T, Fut: Future<Output = Result<T, Failure>>>(
     limit: Duration,
     attempt: impl Fn(SocketAddr) -> Fut,
 ) -> Result<T> {
-    let patience = RESOLVE_TIMEOUT.max(limit);
+    let time_limit = RESOLVE_TIMEOUT.max(limit);
     let late = |_| {
         Error::unavailable(format_args!(
-            "cannot connect: its name was not resolved in {patience:?}"
+            "cannot connect: its name was not resolved in {time_limit:?}"
         ))
     };
-    let found = timeout(patience, lookup).await.map_err(late)?;
+    let found = timeout(time_limit, lookup).await.map_err(late)?;
     let addresses = alternate_families(found.map_err(|error| unreachable(&error))?);
     race(addresses, limit, attempt).await
 }
@@ -117,7 +117,8 @@ async fn race<A, T, Fut: Future<Output = Result<T, Failure>>>(
             },
             () = &mut deadline => {
                 let silent = format!("cannot connect: no answer within {limit:?}");
-                return Err(refused.unwrap_or_else(|| Error::unavailable(silent)));
+                let silent = Error::unavailable(silent).with_reason(ErrorReason::ConnectTimeout);
+                return Err(refused.unwrap_or(silent));
             }
             () = sleep(HEAD_START), if waiting.len() > 0 => {}
         }

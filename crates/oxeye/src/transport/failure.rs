@@ -8,7 +8,7 @@ use oxeye_proto::refusal::{Reason, Refusal};
 use tonic::metadata::MetadataMap;
 use tonic::{Code, Status};
 
-use crate::{Error, ErrorKind, Result};
+use crate::types::{Error, ErrorKind, ErrorReason, Result};
 
 /// The outcome that `trailers` state, if they state one.
 pub(super) fn from_trailers(trailers: &HeaderMap) -> Option<Result<()>> {
@@ -61,7 +61,12 @@ fn from_status(status: &Status, refusal: Option<Refusal>) -> Error {
         (message, Some(_)) => message.into(),
         (message, None) => format!("{message} (status {:?})", status.code()),
     };
-    Error::new(kind, message).with_refusal(refusal).turned_away(turned_away)
+    // Oxia gives this refusal no reason of its own.
+    let is_authority = matches!(kind, ErrorKind::PermissionDenied | ErrorKind::InvalidArgument)
+        && status.message().contains("authority");
+    let error =
+        Error::new(kind, message).with_reason(is_authority.then_some(ErrorReason::Authority));
+    error.with_refusal(refusal).turned_away(turned_away)
 }
 
 /// A response that is not gRPC, as from a proxy or a web server.

@@ -7,10 +7,8 @@ use std::{fmt, io};
 use tokio::io::{AsyncRead, AsyncWrite};
 
 use super::Token;
-use crate::Result;
-use crate::blocking::Worker;
-use crate::config::{positive, within};
-use crate::sync::BoxFuture;
+use crate::runtime::{BoxFuture, Worker, in_range, positive};
+use crate::types::Result;
 
 /// The most connections to one node.
 pub(super) const MAX_CONNECTIONS: usize = 64;
@@ -38,6 +36,8 @@ pub(crate) struct Options {
     pub(crate) health_interval: Duration,
     pub(crate) per_node: usize,
     pub(crate) seed: Option<u64>,
+    /// Where the tasks run, unless that is where the client is made.
+    pub(crate) runtime: Option<tokio::runtime::Handle>,
     /// The thread that runs the connections of blocking clients.
     pub(crate) worker: Option<Arc<Worker>>,
 }
@@ -57,6 +57,7 @@ impl Default for Options {
             health_interval: Duration::from_secs(5),
             per_node: 1,
             seed: None,
+            runtime: None,
             worker: None,
         }
     }
@@ -71,10 +72,10 @@ impl Options {
     pub(super) fn validate(&self) -> Result<()> {
         let seconds = Duration::from_secs;
         positive("the connect timeout", self.connect_timeout)?;
-        within("the keepalive interval", self.keepalive.0, seconds(5), seconds(24 * 3600))?;
+        in_range("the keepalive interval", self.keepalive.0, seconds(5), seconds(24 * 3600))?;
         positive("the keepalive timeout", self.keepalive.1)?;
         positive("the health check interval", self.health_interval)?;
-        within("the number of connections per node", self.per_node, 1, MAX_CONNECTIONS)?;
+        in_range("the number of connections per node", self.per_node, 1, MAX_CONNECTIONS)?;
         self.token.as_ref().map_or(Ok(()), Token::validate)
     }
 }

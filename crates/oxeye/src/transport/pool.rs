@@ -3,24 +3,20 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
-use bytes::Bytes;
 use http::header::{AUTHORIZATION, CONTENT_TYPE, TE, USER_AGENT};
 use http::uri::{Authority, PathAndQuery, Scheme};
 use http::{HeaderMap, HeaderValue, Request, Uri};
-use oxeye_proto::frame;
-use oxeye_proto::messages::{GetRequest, GetResponse, ReadRequest, ReadResponse};
+
 use oxeye_proto::method::Method;
-use prost::Message;
-use tokio::sync::watch;
+
 use tokio::time::sleep;
 
 use super::address::parse_seeds;
 use super::connection::{Connection, Slot};
 use super::options::MAX_CONNECTIONS;
-use super::{Address, Call, Options, decode};
-use crate::blocking::Worker;
-use crate::sync::{Randomness, Tasks, lock};
-use crate::{Error, Result};
+use super::{Address, Call, Options};
+use crate::runtime::{Randomness, Tasks, Throttle, Worker, lock, watch};
+use crate::types::{Error, ErrorKind, Result};
 
 /// How many nodes are remembered, with their health, before those out of use are dropped.
 const UNUSED_NODES: usize = 256;
@@ -31,6 +27,8 @@ pub(crate) struct Pool {
     /// The namespace that those addresses name.
     pub(crate) namespace: Option<String>,
     pub(crate) randomness: Randomness,
+    /// For warnings of failed calls.
+    pub(crate) warnings: Throttle,
     pub(super) options: Options,
     pub(super) tasks: Tasks,
     authority: Option<Arc<str>>,
@@ -68,6 +66,7 @@ impl Pool {
             seeds,
             namespace,
             randomness: Randomness::new(options.seed),
+            warnings: Throttle::default(),
             tasks,
             authority: options
                 .authority
@@ -123,46 +122,6 @@ impl Pool {
         open.await.map_err(|error| error.at(&address.target).turned_away(true))
     }
 
-    /// Starts a call that has one request.
-    pub(crate) async fn call(
-        self: &Arc<Self>,
-        address: &Address,
-        method: Method,
-        request: Bytes,
-    ) -> Result<Call> {
-        let mut call = self.open(address, method, HeaderMap::new()).await?;
-        call.send(request, true);
-        Ok(call)
-    }
-
-    pub(crate) async fn unary<M: Message + Default>(
-        self: &Arc<Self>,
-        address: &Address,
-        method: Method,
-        request: &impl Message,
-    ) -> Result<M> {
-        self.call(address, method, frame::encode(request)).await?.only().await
-    }
-
-    /// Reads from one node, past the batches of users' gets. There is one reply for each get.
-    pub(crate) async fn read(
-        self: &Arc<Self>,
-        address: &Address,
-        shard: i64,
-        gets: Vec<GetRequest>,
-    ) -> Result<Vec<GetResponse>> {
-        let request = ReadRequest { shard: Some(shard), gets };
-        let mut call = self.call(address, Method::Read, frame::encode(&request)).await?;
-        let mut replies = Vec::with_capacity(request.gets.len());
-        while let Some(message) = call.message().await? {
-            replies.extend(decode::<ReadResponse>(message)?.gets);
-        }
-        if replies.len() != request.gets.len() {
-            return Err(Error::unavailable("a read ended early").at(&address.target));
-        }
-        Ok(replies)
-    }
-
     /// Returns when the node passes a health check after failing. It dials meanwhile if it must.
     pub(crate) async fn recovery(self: &Arc<Self>, address: &Address) {
         let node = self.node(address);
@@ -191,8 +150,14 @@ impl Pool {
         self.tasks.failure()
     }
 
-    pub(crate) fn worker(&self) -> Option<&Arc<Worker>> {
-        self.options.worker.as_ref()
+    /// The thread of a blocking client. An async one's tasks may need the very thread that would
+    /// wait for them.
+    pub(crate) fn worker(&self) -> Result<&Arc<Worker>> {
+        self.tasks.check_process()?;
+        self.options.worker.as_ref().ok_or_else(|| {
+            let why = "only what comes from `connect_blocking` or `share_blocking` can block";
+            Error::new(ErrorKind::WouldDeadlock, why)
+        })
     }
 
     pub(crate) fn stop(&self) {
@@ -242,7 +207,7 @@ impl Pool {
     async fn add_connection(self: &Arc<Self>, node: &Arc<Node>) -> Result<(Connection, Slot)> {
         loop {
             let mut dial = self.dial(node)?;
-            let outcome = dial.wait_for(Option::is_some).await.ok().and_then(|it| it.clone());
+            let outcome = dial.find(Option::clone).await;
             let connection = outcome.unwrap_or_else(|| Err(self.tasks.closed_error()))?;
             if let Some(found) = node.reserve(self.options.per_node) {
                 return Ok(found);

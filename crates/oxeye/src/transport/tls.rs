@@ -12,8 +12,8 @@ use tokio_rustls::TlsConnector;
 
 use super::trust::Verifier;
 use super::{Address, Io, failure, file};
-use crate::sync::lock;
-use crate::{Error, Result};
+use crate::runtime::lock;
+use crate::types::{Error, ErrorReason, Result};
 
 /// TLS settings. By default the server is verified against the system's roots, by its host name.
 ///
@@ -135,7 +135,7 @@ impl Handshaker {
         let host = address.name.rsplit_once(':').map_or("", |(host, _)| host);
         let name = self.server_name.clone().map_or_else(|| server_name(host), Ok)?;
         let stream = self.current().await?.connect(name, io).await;
-        Ok(Box::new(stream.map_err(|error| failure::from_io("the TLS handshake failed", &error))?))
+        Ok(Box::new(stream.map_err(failed_handshake)?))
     }
 
     async fn current(&self) -> Result<TlsConnector> {
@@ -241,4 +241,23 @@ fn server_name(name: &str) -> Result<ServerName<'static>> {
 
 fn unusable(what: &str, why: impl fmt::Display) -> Error {
     Error::config(format_args!("cannot use {what}: {why}"))
+}
+
+fn failed_handshake(error: std::io::Error) -> Error {
+    use rustls::CertificateError as Objection;
+    let reason = match error.get_ref().and_then(|inner| inner.downcast_ref()) {
+        Some(rustls::Error::AlertReceived(_)) => ErrorReason::ClientCertificate,
+        Some(rustls::Error::InvalidCertificate(objection)) => match objection {
+            Objection::NotValidForName | Objection::NotValidForNameContext { .. } => {
+                ErrorReason::CertificateName
+            }
+            Objection::Expired
+            | Objection::ExpiredContext { .. }
+            | Objection::NotValidYet
+            | Objection::NotValidYetContext { .. } => ErrorReason::CertificateDates,
+            _ => ErrorReason::CertificateUntrusted,
+        },
+        _ => ErrorReason::NotTls,
+    };
+    failure::from_io("the TLS handshake failed", &error).with_reason(reason)
 }

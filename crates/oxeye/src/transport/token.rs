@@ -1,19 +1,22 @@
 //! Bearer tokens.
 
 use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use http::HeaderValue;
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep_until};
 
 use super::file;
-use crate::sync::{BoxFuture, lock};
-use crate::{Error, ErrorKind, Result};
+use crate::runtime::{BoxFuture, lock, or_pending, watch};
+use crate::types::{Error, ErrorKind, Result};
 
 /// How long a token file's content is used before the file is read again.
 const FILE_REFRESH: Duration = Duration::from_secs(1);
+/// How long a blocking provider may take before the last token is used instead.
+const PROVIDER_GRACE: Duration = Duration::from_millis(250);
 const MAX_TOKEN_BYTES: usize = 64 << 10;
 
 /// Where the token for each call comes from. It never shows in a log, an error or `Debug` output.
@@ -34,6 +37,47 @@ enum Source {
     Fixed(Result<HeaderValue>),
     File { path: PathBuf, read: Mutex<Option<(Instant, HeaderValue)>> },
     Provider(Box<dyn Fn() -> BoxFuture<Result<String, String>> + Send + Sync>),
+    Blocking(Arc<Blocking>),
+}
+
+struct Blocking {
+    provider: Box<dyn Fn() -> Result<String, String> + Send + Sync>,
+    state: watch::Sender<Provided>,
+}
+
+#[derive(Default)]
+struct Provided {
+    /// When the call began that is running.
+    asked_at: Option<Instant>,
+    last: Option<Result<HeaderValue>>,
+}
+
+impl Blocking {
+    async fn header(self: &Arc<Self>) -> Result<HeaderValue> {
+        let (mut state, now) = (self.state.subscribe(), Instant::now());
+        if self
+            .state
+            .send_if_modified(|it| it.asked_at.is_none() && it.asked_at.replace(now).is_none())
+        {
+            let this = self.clone();
+            tokio::task::spawn_blocking(move || {
+                let token = catch_unwind(AssertUnwindSafe(&this.provider));
+                let last = Some(provided(token.unwrap_or_else(|_| Err("it panicked".into()))));
+                this.state.send_replace(Provided { asked_at: None, last });
+            });
+        }
+        let (asked_at, has_token) = {
+            let state = state.borrow();
+            (state.asked_at, matches!(state.last, Some(Ok(_))))
+        };
+        let grace = asked_at.filter(|_| has_token).map(|at| sleep_until(at + PROVIDER_GRACE));
+        tokio::select! {
+            biased;
+            _ = state.wait_for(|it| it.asked_at.is_none() || it.asked_at != asked_at) => {}
+            () = or_pending(grace) => {}
+        }
+        state.borrow().last.clone().unwrap_or_else(|| Err(Error::closed()))
+    }
 }
 
 impl Token {
@@ -61,12 +105,22 @@ impl Token {
         }))))
     }
 
+    /// Like [`provider`](Self::provider), for a function that may block, as on an interpreter's
+    /// lock. It runs on another thread than the client's tasks, one call at a time. While it takes
+    /// longer than 250 ms, calls go out with its last token, so it cannot hold up a heartbeat.
+    pub fn blocking_provider<E: fmt::Display>(
+        provider: impl Fn() -> Result<String, E> + Send + Sync + 'static,
+    ) -> Self {
+        let provider = Box::new(move || provider().map_err(|error| error.to_string()));
+        Self(Arc::new(Source::Blocking(Arc::new(Blocking { provider, state: Default::default() }))))
+    }
+
     /// Reports a token that can never work, before anything is dialled.
     pub(super) fn validate(&self) -> Result<()> {
         match &*self.0 {
             Source::Fixed(header) => header.clone().map(drop),
             Source::File { path, .. } => from_file(path, file::read(path)).map(drop),
-            Source::Provider(_) => Ok(()),
+            Source::Provider(_) | Source::Blocking(_) => Ok(()),
         }
     }
 
@@ -87,15 +141,16 @@ impl Token {
                 *lock(read) = Some((Instant::now(), header.clone()));
                 Ok(header)
             }
-            Source::Provider(provider) => match provider().await {
-                Ok(token) => header(&token)
-                    .map_err(|error| Error::new(ErrorKind::Unauthenticated, error.message())),
-                Err(why) => {
-                    Err(Error::unavailable(format_args!("the token provider failed: {why}")))
-                }
-            },
+            Source::Provider(provider) => provided(provider().await),
+            Source::Blocking(provider) => provider.header().await,
         }
     }
+}
+
+fn provided(token: Result<String, String>) -> Result<HeaderValue> {
+    let failed = |why| Error::unavailable(format_args!("the token provider failed: {why}"));
+    header(&token.map_err(failed)?)
+        .map_err(|it| Error::new(ErrorKind::Unauthenticated, it.message()))
 }
 
 /// Takes the token of `header` out of `error`, in case the server has quoted it.

@@ -13,7 +13,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::time::{Instant, sleep_until};
 
 use super::Io;
-use crate::sync::lock;
+use crate::runtime::lock;
 
 /// More than pings and the frames of HTTP/2's own upkeep amount to between two health checks.
 const BULK_BYTES: u64 = 1 << 10;
@@ -55,17 +55,17 @@ impl Traffic {
         lock(&self.0).uploading -= bytes;
     }
 
-    /// Returns once, from now on, there has been no sign of life for `patience`.
-    pub(super) async fn silence(&self, patience: Duration) {
+    /// Returns once, from now on, there has been no sign of life for `time_limit`.
+    pub(super) async fn silence(&self, time_limit: Duration) {
         let start = Instant::now();
         loop {
             let (counts, now) = (self.counts(), Instant::now());
             let alive = start.max(counts.last_received).max(counts.last_unblocked);
-            let deadline = alive + patience + counts.upload_time();
+            let deadline = alive + time_limit + counts.upload_time();
             if now >= deadline {
                 return;
             }
-            sleep_until(deadline.min(now + patience)).await;
+            sleep_until(deadline.min(now + time_limit)).await;
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Batches follow the load, pending bytes are bounded, and futures are safe to drop (W4).
+//! Batches follow the load, pending bytes are bounded, and futures are safe to drop.
 
 use std::sync::Arc;
 
@@ -14,7 +14,7 @@ use crate::common::{fails, value};
 use crate::support::{Stage, millis, seconds};
 
 #[test]
-fn r33_a_lone_operation_waits_for_no_timer_and_batches_grow_under_load() {
+fn a_lone_operation_waits_for_no_timer_and_batches_grow_under_load() {
     simulate(0, async |network| {
         let stage = Stage::start(&network, 1).await;
         let client = stage.client().await;
@@ -56,7 +56,7 @@ fn a_batch_keeps_to_its_limits_and_a_larger_write_travels_alone() {
 }
 
 #[test]
-fn r33_callers_wait_at_the_byte_limit_and_cancelled_ones_give_their_share_back() {
+fn callers_wait_at_the_byte_limit_and_cancelled_ones_give_their_share_back() {
     simulate(0, async |network| {
         let stage = Stage::start(&network, 1).await;
         let client = stage.client().await;
@@ -97,7 +97,7 @@ fn a_sent_write_goes_ahead_without_its_caller_and_an_awaited_one_is_withdrawn() 
 }
 
 #[test]
-fn r35_gets_that_are_dropped_at_random_disturb_no_other_and_leak_nothing() {
+fn gets_that_are_dropped_at_random_disturb_no_other_and_leak_nothing() {
     simulate(0, async |network| {
         let stage = Stage::start(&network, 3).await;
         let builder = stage.builder().max_batch_operations(20).max_pending_bytes(100_000);

@@ -5,6 +5,7 @@ mod support;
 
 mod basics;
 mod batching;
+mod bindings;
 mod blocking;
 mod closing;
 mod common;
@@ -29,3 +30,4 @@ mod sessions;
 mod tls;
 mod tokens;
 mod validation;
+mod values;

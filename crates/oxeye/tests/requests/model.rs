@@ -1,4 +1,4 @@
-//! Reads over several shards give what one sorted list of the records would (W5).
+//! Reads over several shards give what one sorted list of the records would.
 
 use std::collections::BTreeMap;
 

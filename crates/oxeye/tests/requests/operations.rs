@@ -133,7 +133,7 @@ fn a_version_can_be_overridden_and_internal_keys_listed() {
 }
 
 #[test]
-fn r34_absent_empty_and_set_partition_keys_hash_as_in_other_clients() {
+fn absent_empty_and_set_partition_keys_hash_as_in_other_clients() {
     run(async |network| {
         let stage = stage_in(&network, 10, ORDERS[0]).await;
         let client = stage.direct().await;

@@ -1,4 +1,4 @@
-//! Writes to one shard take effect in the order in which they were sent (W1).
+//! Writes to one shard take effect in the order in which they were sent.
 
 use std::collections::BTreeMap;
 
@@ -11,7 +11,7 @@ use crate::common::{append, cluster, move_on, mute_assignments, value};
 use crate::support::{Stage, millis};
 
 #[test]
-fn r28_a_put_after_a_delete_stays() {
+fn a_put_after_a_delete_stays() {
     run(async |network| {
         let stage = Stage::start(&network, 3).await;
         let client = stage.client().await;
@@ -118,7 +118,7 @@ async fn append_all(client: &Client, values: std::ops::Range<u32>) -> Vec<Reply<
 }
 
 #[test]
-fn r29_pipelined_sequence_puts_rise_through_a_hinted_refusal() {
+fn pipelined_sequence_puts_rise_through_a_hinted_refusal() {
     simulate(0, async |network| {
         let (mut cluster, builder) = cluster(&network, 1).await;
         let client = builder.max_batch_operations(100).connect().await.unwrap();
@@ -136,7 +136,7 @@ fn r29_pipelined_sequence_puts_rise_through_a_hinted_refusal() {
 }
 
 #[test]
-fn r32_writes_under_load_wait_follow_and_are_rerouted_in_their_order() {
+fn writes_under_load_wait_follow_and_are_rerouted_in_their_order() {
     for seed in 0..4 {
         simulate(seed, async |network| {
             let (mut cluster, builder) = cluster(&network, 1).await;

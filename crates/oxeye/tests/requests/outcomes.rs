@@ -1,4 +1,4 @@
-//! A write is sent again only if it is known not to have been applied (W2).
+//! A write is sent again only if it is known not to have been applied.
 
 use oxeye::ErrorKind;
 use oxeye_testkit::internal::CallsExt;
@@ -12,7 +12,7 @@ use crate::support::{Stage, key_on, millis, seconds};
 const UNKNOWN: ErrorKind = ErrorKind::OutcomeUnknown;
 
 #[test]
-fn r18_the_first_write_does_not_wait_for_headers_and_later_ones_share_its_stream() {
+fn the_first_write_does_not_wait_for_headers_and_later_ones_share_its_stream() {
     run(async |network| {
         let stage = Stage::start(&network, 1).await;
         let client = stage.client().await;
@@ -24,7 +24,7 @@ fn r18_the_first_write_does_not_wait_for_headers_and_later_ones_share_its_stream
 }
 
 #[test]
-fn r19_a_stream_that_timed_out_is_torn_down_before_the_next() {
+fn a_stream_that_timed_out_is_torn_down_before_the_next() {
     simulate(0, async |network| {
         let stage = Stage::start(&network, 1).await;
         let client = stage.builder().request_timeout(seconds(1)).connect().await.unwrap();
@@ -44,7 +44,7 @@ fn r19_a_stream_that_timed_out_is_torn_down_before_the_next() {
 }
 
 #[test]
-fn r30_a_lost_reply_makes_no_false_conflict_and_no_second_key() {
+fn a_lost_reply_makes_no_false_conflict_and_no_second_key() {
     run(async |network| {
         let stage = Stage::start(&network, 1).await;
         let client = stage.client().await;
@@ -112,7 +112,7 @@ fn a_refusal_with_two_batches_unanswered_proves_nothing_about_either() {
 }
 
 #[test]
-fn r31_a_late_reply_goes_to_nobody_else() {
+fn a_late_reply_goes_to_nobody_else() {
     run(async |network| {
         let stage = Stage::start(&network, 1).await;
         let client = stage.builder().request_timeout(seconds(3)).connect().await.unwrap();

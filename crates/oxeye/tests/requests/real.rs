@@ -77,7 +77,7 @@ async fn ephemeral_records_outlive_a_leader_move_and_a_split() {
 
 #[tokio::test]
 #[ignore = "needs OXIA_BIN"]
-async fn r34_the_go_client_finds_our_records_and_we_find_and_delete_its() {
+async fn the_go_client_finds_our_records_and_we_find_and_delete_its() {
     let oxia = needs("OXIA_BIN");
     let server = TestServer::builder().shards(10).start().await.unwrap();
     let client = Client::connect(server.address()).await.unwrap();

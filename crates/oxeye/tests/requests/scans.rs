@@ -1,4 +1,4 @@
-//! A read of several shards is whole or fails, and holds little in memory (W5).
+//! A read of several shards is whole or fails, and holds little in memory.
 
 use futures_util::StreamExt;
 use futures_util::future::try_join_all;
@@ -22,7 +22,7 @@ async fn fill(client: &Client, count: usize, size: usize) -> Vec<Key> {
 }
 
 #[test]
-fn r36_failing_shards_give_one_error_and_the_others_are_cancelled() {
+fn failing_shards_give_one_error_and_the_others_are_cancelled() {
     run(async |network| {
         let stage = Stage::start(&network, 4).await;
         let client = stage.client().await;
@@ -44,7 +44,7 @@ fn r36_failing_shards_give_one_error_and_the_others_are_cancelled() {
 }
 
 #[test]
-fn r38_a_scan_that_is_cut_goes_on_with_each_row_once() {
+fn a_scan_that_is_cut_goes_on_with_each_row_once() {
     run(async |network| {
         let stage = Stage::start(&network, 2).await;
         let client = stage.client().await;
@@ -69,7 +69,7 @@ fn r38_a_scan_that_is_cut_goes_on_with_each_row_once() {
 }
 
 #[test]
-fn r38_a_scan_that_cannot_go_on_ends_with_an_error() {
+fn a_scan_that_cannot_go_on_ends_with_an_error() {
     simulate(0, async |network| {
         let stage = Stage::start(&network, 2).await;
         let client = stage.client().await;
@@ -97,7 +97,7 @@ fn r38_a_scan_that_cannot_go_on_ends_with_an_error() {
 }
 
 #[test]
-fn r38_an_unread_scan_holds_the_server_back_and_dropping_it_cancels_every_shard() {
+fn an_unread_scan_holds_the_server_back_and_dropping_it_cancels_every_shard() {
     run(async |network| {
         let stage = Stage::start(&network, 2).await;
         fill(&stage.direct().await, 100, 512 << 10).await;

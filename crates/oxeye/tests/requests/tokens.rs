@@ -64,7 +64,7 @@ fn a_token_that_the_server_quotes_is_left_out_of_the_error() {
 }
 
 #[test]
-fn r14_every_attempt_asks_the_provider() {
+fn every_attempt_asks_the_provider() {
     simulate(0, async |network| {
         let stage = Stage::start(&network, 1).await;
         let client =
@@ -86,7 +86,7 @@ fn r14_every_attempt_asks_the_provider() {
 }
 
 #[test]
-fn r14_a_rotated_token_keeps_requests_working_and_a_lasting_rejection_is_told() {
+fn a_rotated_token_keeps_requests_working_and_a_lasting_rejection_is_told() {
     simulate(0, async |network| {
         let (stage, start) = (Stage::start(&network, 1).await, Instant::now());
         let valid = move |at: Instant| format!("token-{}", (at - start).as_secs() / 2);

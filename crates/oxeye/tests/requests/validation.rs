@@ -1,4 +1,4 @@
-//! One caller's bad request fails no other, and nothing that harms v0.17.1 is sent (W3).
+//! One caller's bad request fails no other, and nothing that harms v0.17.1 is sent.
 
 use bytes::Bytes;
 use futures_util::future::{join_all, try_join_all};
@@ -163,7 +163,7 @@ fn a_get_that_fails_its_batch_fails_alone() {
 }
 
 #[test]
-fn r20_large_values_large_read_batches_and_large_event_batches_work() {
+fn large_values_large_read_batches_and_large_event_batches_work() {
     run(async |network| {
         let stage = Stage::start(&network, 1).await;
         let client = stage.builder().max_batch_bytes(8 << 20).connect().await.unwrap();
@@ -183,7 +183,7 @@ fn r20_large_values_large_read_batches_and_large_event_batches_work() {
 }
 
 #[test]
-fn r20_a_reply_past_the_limit_is_named_and_not_asked_for_again() {
+fn a_reply_past_the_limit_is_named_and_not_asked_for_again() {
     run(async |network| {
         let stage = Stage::start(&network, 1).await;
         let client = stage.client().await;
@@ -194,7 +194,7 @@ fn r20_a_reply_past_the_limit_is_named_and_not_asked_for_again() {
 }
 
 #[test]
-fn r20_the_largest_write_works_and_one_byte_more_is_named() {
+fn the_largest_write_works_and_one_byte_more_is_named() {
     run(async |network| {
         let mut stage = Stage::start(&network, 1).await;
         let client = stage.direct().await;

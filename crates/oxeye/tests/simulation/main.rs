@@ -20,12 +20,18 @@ use world::World;
 
 #[test]
 fn a_seed_replays_exactly() {
-    let workload = async |world: &World| {
-        futures_util::future::join(notifications::workload(world), sequences::workload(world))
-            .await;
+    // A stable build cannot seed tokio's generator, so it must not matter where that stands.
+    let run = |seed, draws| {
+        let workload = async |world: &World| {
+            for _ in 0..draws {
+                tokio::select! { () = async {} => {} () = async {} => {} }
+            }
+            futures_util::future::join(notifications::workload(world), sequences::workload(world))
+                .await;
+        };
+        World::run(seed, Fault::ALL, true, &workload)
     };
-    let run = |seed| World::run(seed, Fault::ALL, true, &workload);
     for seed in 0..3 {
-        assert!(run(seed) == run(seed), "seed {seed} ran differently the second time");
+        assert!(run(seed, 0) == run(seed, 1), "seed {seed} ran differently the second time");
     }
 }

@@ -1,4 +1,4 @@
-//! Expiry is routine, and real failures warn and back off (S3).
+//! Expiry is routine, and real failures warn and back off.
 
 use std::time::Duration;
 
@@ -147,7 +147,7 @@ fn a_new_leader_ends_the_wait() {
 }
 
 #[test]
-fn r12_a_server_that_is_starting_is_waited_for() {
+fn a_server_that_is_starting_is_waited_for() {
     each_case(async |network, case| {
         let stage = Stage::start(&network, 3).await;
         let refusals = stage.proxy.new_calls(case.method()).times(3).refuse(Reason::NotInitialized);
@@ -158,7 +158,7 @@ fn r12_a_server_that_is_starting_is_waited_for() {
 }
 
 #[test]
-fn r12_an_unknown_namespace_fails_at_once_and_leaves_no_call() {
+fn an_unknown_namespace_fails_at_once_and_leaves_no_call() {
     run(async |network| {
         let stage = Stage::start(&network, 3).await;
         let connect = stage.builder().namespace("nowhere").connect();
@@ -176,7 +176,7 @@ fn r12_an_unknown_namespace_fails_at_once_and_leaves_no_call() {
 }
 
 #[test]
-fn r12_a_lasting_refusal_on_one_shard_leaves_no_call_on_the_others() {
+fn a_lasting_refusal_on_one_shard_leaves_no_call_on_the_others() {
     run(async |network| {
         let stage = Stage::start(&network, 3).await;
         let client = stage.client().await;
@@ -210,7 +210,7 @@ fn a_namespace_without_notifications_says_so() {
 }
 
 #[test]
-fn r14_every_call_bears_the_token_of_its_moment() {
+fn every_call_bears_the_token_of_its_moment() {
     each_case(async |network, case| {
         let start = Instant::now();
         let token = Token::provider(move || async move {
@@ -232,7 +232,7 @@ fn r14_every_call_bears_the_token_of_its_moment() {
 }
 
 #[test]
-fn r14_a_passing_rejection_is_outlived_and_a_lasting_one_is_the_last_item() {
+fn a_passing_rejection_is_outlived_and_a_lasting_one_is_the_last_item() {
     run(async |network| {
         let stage = Stage::start(&network, 1).await;
         let client = stage.builder().request_timeout(seconds(4)).connect().await.unwrap();

@@ -1,4 +1,4 @@
-//! Closing cancels calls in every state, and waits for callbacks (S5, S6).
+//! Closing cancels calls in every state, and waits for callbacks.
 
 use std::sync::{Arc, OnceLock};
 
@@ -163,7 +163,7 @@ fn dropping_or_closing_while_a_subscription_opens_cancels_its_calls() {
 }
 
 #[test]
-fn r3_many_dropped_subscriptions_leave_no_call_and_no_task() {
+fn many_dropped_subscriptions_leave_no_call_and_no_task() {
     run(async |network| {
         let stage = Stage::start(&network, SHARDS).await;
         let (client, logs) = (stage.client().await, Logs::capture());
@@ -242,7 +242,7 @@ fn each_closer(test: impl AsyncFn(&Stage, Client, Kind, bool)) {
 }
 
 #[test]
-fn r3_closing_from_inside_the_callback_completes() {
+fn closing_from_inside_the_callback_completes() {
     each_closer(async |stage, client, kind, whole_client| {
         let (slot, (done, mut closed)) = (Arc::new(OnceLock::<Close>::new()), mpsc::channel(8));
         let own = slot.clone();
@@ -337,8 +337,11 @@ fn a_callback_that_panics_closes_its_subscription_and_no_other() {
         let stage = Stage::start(&network, 1).await;
         let client = stage.client().await;
         let mut other = client.notifications().await.unwrap();
-        let listener =
-            client.notifications().await.unwrap().listen(|_| async { panic!("meant to") });
+        let listener = client
+            .notifications()
+            .await
+            .unwrap()
+            .listen(|_| async { std::panic::resume_unwind(Box::new(())) });
         let start = listener.cursor();
         client.put("/a", "").await.unwrap();
         assert!(listener.closed().await.unwrap_err().to_string().contains("panicked"));

@@ -130,7 +130,7 @@ fn mapped_leaders_are_reached_at_their_forwarded_addresses() {
 }
 
 #[test]
-fn r27_each_dial_resolves_afresh_and_is_bounded_in_time() {
+fn each_dial_resolves_afresh_and_is_bounded_in_time() {
     run(async |network| {
         let stage = Stage::start(&network, 1).await;
         let second = Proxy::start(&stage.server).unwrap();

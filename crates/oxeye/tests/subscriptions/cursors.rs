@@ -1,4 +1,4 @@
-//! A position can be saved and resumed elsewhere (B3).
+//! A position can be saved and resumed elsewhere.
 
 use oxeye::{Cursor, ErrorKind, GapReason, Notifications};
 use oxeye_testkit::internal::RawClient;
@@ -56,7 +56,7 @@ fn after_a_kill_only_what_followed_the_saved_cursor_is_repeated() {
 }
 
 #[test]
-fn r6_a_cursor_never_passes_a_batch_that_is_half_read() {
+fn a_cursor_never_passes_a_batch_that_is_half_read() {
     run(async |network| {
         let stage = Stage::start(&network, 1).await;
         let mut events = stage.client().await.notifications().await.unwrap();

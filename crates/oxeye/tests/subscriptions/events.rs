@@ -1,4 +1,4 @@
-//! What events say, in which order, and which of them a filter keeps (B7).
+//! What events say, in which order, and which of them a filter keeps.
 
 use oxeye::{Event, Key, Notifications};
 use oxeye_testkit::internal::RawClient;

@@ -1,4 +1,4 @@
-//! Loss is never silent, and nothing else is called a loss (B2).
+//! Loss is never silent, and nothing else is called a loss.
 
 use oxeye::{Client, GapReason, Notifications};
 use oxeye_testkit::internal::CallsExt;
@@ -72,7 +72,7 @@ fn a_long_idle_time_with_control_entries_is_no_gap_with_checks_on_or_off() {
 }
 
 #[test]
-fn r7_being_cut_off_past_the_retention_is_a_gap_and_delivery_goes_on() {
+fn being_cut_off_past_the_retention_is_a_gap_and_delivery_goes_on() {
     for write_before_return in [false, true] {
         run(async |network| {
             let (stage, writer, mut events) = start(&network, 2).await;

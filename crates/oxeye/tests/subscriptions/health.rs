@@ -1,4 +1,4 @@
-//! Health can be read and awaited (B6).
+//! Health can be read and awaited.
 
 use oxeye::State;
 use oxeye_testkit::{Cut, Method, run, simulate};
@@ -9,7 +9,7 @@ use crate::support::{Stage, builder, seconds};
 use crate::waits::{round_trip, until, until_state, within};
 
 #[test]
-fn r15_a_frozen_server_shows_as_an_outage_with_its_start_and_cause_and_then_recovery() {
+fn a_frozen_server_shows_as_an_outage_with_its_start_and_cause_and_then_recovery() {
     run(async |network| {
         let mut stage = Stage::start(&network, 3).await;
         let client = builder(&network, stage.server.address()).connect().await.unwrap();

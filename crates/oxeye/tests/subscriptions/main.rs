@@ -13,6 +13,7 @@ mod waits;
 mod backoff;
 mod closing;
 mod connecting;
+mod consuming;
 mod cursors;
 mod envoy;
 mod events;

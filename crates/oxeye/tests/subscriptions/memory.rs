@@ -1,4 +1,4 @@
-//! A slow consumer hurts nobody, and memory stays bounded (B4).
+//! A slow consumer hurts nobody, and memory stays bounded.
 //!
 //! Allocations are counted by thread, so the server and the writer run on another one.
 
@@ -35,7 +35,7 @@ async fn read(events: &mut Notifications, count: usize) {
 }
 
 #[test]
-fn r9_many_subscribers_share_calls_and_one_that_is_never_polled_costs_flat_memory() {
+fn many_subscribers_share_calls_and_one_that_is_never_polled_costs_flat_memory() {
     // A round has one key for each subscriber. Every hundredth subscriber takes all keys.
     let (subscribers, rounds) = if full_size() { (1000, 100) } else { (200, 4) };
     let greedy = subscribers / 100 - 1;
@@ -96,7 +96,7 @@ fn r9_many_subscribers_share_calls_and_one_that_is_never_polled_costs_flat_memor
 }
 
 #[test]
-fn r55_a_long_history_with_holes_is_resumed_in_bounded_memory_and_with_no_gap() {
+fn a_long_history_with_holes_is_resumed_in_bounded_memory_and_with_no_gap() {
     let batches = if full_size() { 1_000_000 } else { 2000 };
     let (outside, counted) = runtimes();
     let stage =
@@ -164,7 +164,7 @@ fn a_slow_consumer_has_its_calls_cancelled_and_later_gets_everything() {
 }
 
 #[test]
-fn r9_a_slow_consumer_that_trimming_overtakes_gets_a_gap() {
+fn a_slow_consumer_that_trimming_overtakes_gets_a_gap() {
     simulate(0, async |network| {
         let stage = Stage::start(&network, 1).await;
         let (client, mut slow, _) = paused(&stage).await;

@@ -1,4 +1,4 @@
-//! Shards that move or go, and nodes whose assignments are stale (S7, B1).
+//! Shards that move or go, and nodes whose assignments are stale.
 
 use oxeye::{Client, ClientBuilder, Notifications, SequenceUpdate, SequenceUpdates, State};
 use oxeye_testkit::{Cluster, Code, End, Method, Network, TestServer, simulate};
@@ -90,7 +90,7 @@ fn an_election_is_waited_out() {
 }
 
 #[test]
-fn r10_all_kinds_catch_up_after_ending_with_status_ok_and_a_move() {
+fn all_kinds_catch_up_after_ending_with_status_ok_and_a_move() {
     simulate(0, async |network| {
         let mut watched = Watched::start(&network, |builder| builder).await;
         watched.cluster.node(0).open_calls(Method::SUBSCRIPTIONS).cut(Code::Ok);

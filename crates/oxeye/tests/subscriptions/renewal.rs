@@ -1,4 +1,4 @@
-//! Calls have a maximum age, and their renewal is invisible (S1, S2).
+//! Calls have a maximum age, and their renewal is invisible.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -14,7 +14,7 @@ use crate::support::{Logs, Stage, millis, seconds};
 use crate::waits::{a_while, expect_key, shut_out, slack, within};
 
 #[test]
-fn r1_a_muted_call_is_replaced_within_the_maximum_age_and_nothing_is_lost_or_repeated() {
+fn a_muted_call_is_replaced_within_the_maximum_age_and_nothing_is_lost_or_repeated() {
     each_case(async |network, case| {
         let mut scene = Scene::start(&network, case, by_age).await;
         scene.round_trip().await;
@@ -159,7 +159,7 @@ fn the_old_assignments_route_while_their_call_is_renewed() {
 }
 
 #[test]
-fn r10_a_call_that_ends_with_status_ok_is_reopened() {
+fn a_call_that_ends_with_status_ok_is_reopened() {
     each_case(async |network, case| {
         let mut scene = Scene::start(&network, case, |builder| builder).await;
         scene.open_calls().cut(Code::Ok);

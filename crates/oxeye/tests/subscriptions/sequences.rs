@@ -1,4 +1,4 @@
-//! Sequence keys rise, and a sequence that starts again says so (S2, B8).
+//! Sequence keys rise, and a sequence that starts again says so.
 
 use oxeye::{Client, Key, SequenceUpdate, SequenceUpdates};
 use oxeye_testkit::internal::RawClient;
@@ -44,7 +44,7 @@ async fn start(network: &Network, shards: u32) -> (Stage, Client, SequenceUpdate
 }
 
 #[test]
-fn r4_keys_rise_strictly_over_five_renewals_that_replay_equal_and_older_ones() {
+fn keys_rise_strictly_over_five_renewals_that_replay_equal_and_older_ones() {
     for callback in [false, true] {
         run(async |network| {
             let mut scene =

@@ -1,4 +1,4 @@
-//! Silence is found in seconds, at a small cost (B1).
+//! Silence is found in seconds, at a small cost.
 
 use oxeye_testkit::internal::RawClient;
 use oxeye_testkit::internal::proto::messages::{PutRequest, WriteRequest};

@@ -1,4 +1,4 @@
-//! Splits are followed, on a server that leaves the marks of Oxia v0.17.1 (B5).
+//! Splits are followed, on a server that leaves the marks of Oxia v0.17.1.
 
 use oxeye::{Client, GapReason, Notifications, SequenceUpdate};
 use oxeye_testkit::{Cluster, End, Method, Network, Split, TestServer, simulate};
@@ -113,7 +113,7 @@ fn a_sequence_and_a_partition_follow_their_key_into_its_child() {
 }
 
 #[test]
-fn r13_a_move_under_load_is_seamless_and_a_split_after_it_is_announced() {
+fn a_move_under_load_is_seamless_and_a_split_after_it_is_announced() {
     simulate(0, async |network| {
         let (mut cluster, client, mut events) = start(&network).await;
         let mut load = Load::start(&client, "/load/");

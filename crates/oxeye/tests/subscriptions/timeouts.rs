@@ -1,4 +1,4 @@
-//! The request timeout applies only to calls that the server answers at once (S4).
+//! The request timeout applies only to calls that the server answers at once.
 
 use oxeye::ErrorKind;
 use oxeye_testkit::{End, Method, run};
@@ -9,7 +9,7 @@ use crate::support::{Stage, millis, seconds};
 use crate::waits::{a_while, slack, within};
 
 #[test]
-fn r2_a_resumed_idle_call_is_not_timed_out() {
+fn a_resumed_idle_call_is_not_timed_out() {
     for case in Case::all().filter(|case| case.kind != Kind::Assignments) {
         run(async |network| {
             let patience = millis(if network.is_in_process() { 200 } else { 900 });
@@ -27,7 +27,7 @@ fn r2_a_resumed_idle_call_is_not_timed_out() {
 }
 
 #[test]
-fn r2_a_new_call_that_is_never_answered_times_out_and_is_cancelled() {
+fn a_new_call_that_is_never_answered_times_out_and_is_cancelled() {
     for method in [Method::GetNotifications, Method::GetShardAssignments] {
         run(async |network| {
             let stage = Stage::start(&network, 3).await;

@@ -1,4 +1,4 @@
-//! Connections are checked and replaced, and one call never holds up another (S8).
+//! Connections are checked and replaced, and one call never holds up another.
 
 use oxeye::{Client, ErrorKind, Notifications, Session};
 use oxeye_testkit::{Cut, Method, run};
@@ -15,7 +15,7 @@ fn by_connection(builder: oxeye::ClientBuilder) -> oxeye::ClientBuilder {
 }
 
 #[test]
-fn r26_a_connection_that_answers_pings_and_swallows_calls_is_replaced() {
+fn a_connection_that_answers_pings_and_swallows_calls_is_replaced() {
     each_case(async |network, case| {
         let options = |builder| by_connection(builder).health_check_interval(seconds(1));
         let mut scene = Scene::start(&network, case, options).await;
@@ -40,7 +40,7 @@ fn a_connection_that_answers_no_ping_is_replaced() {
 }
 
 #[test]
-fn r26_a_server_without_a_health_service_or_with_two_misses_is_not_dead() {
+fn a_server_without_a_health_service_or_with_two_misses_is_not_dead() {
     run(async |network| {
         let stage = Stage::start(&network, 1).await;
         let client = stage.builder().health_check_interval(seconds(1)).connect().await.unwrap();
@@ -57,7 +57,7 @@ fn r26_a_server_without_a_health_service_or_with_two_misses_is_not_dead() {
 }
 
 #[test]
-fn r23_pings_stay_above_the_servers_floor() {
+fn pings_stay_above_the_servers_floor() {
     run(async |network| {
         let stage = Stage::start(&network, 1).await;
         let direct = crate::support::builder(&network, stage.server.address());
@@ -73,7 +73,7 @@ fn r23_pings_stay_above_the_servers_floor() {
 }
 
 #[test]
-fn r17_a_peer_that_allows_eight_calls_gets_more_connections() {
+fn a_peer_that_allows_eight_calls_gets_more_connections() {
     run(async |network| {
         let stage = Stage::start(&network, 16).await;
         stage.proxy.limit_streams(8);
@@ -95,7 +95,7 @@ async fn session_and_events(stage: &Stage) -> (Client, Session, Notifications) {
 }
 
 #[test]
-fn r16_scans_that_nobody_reads_hold_up_no_heartbeat_write_or_event() {
+fn scans_that_nobody_reads_hold_up_no_heartbeat_write_or_event() {
     run(async |network| {
         let stage = Stage::start(&network, 1).await;
         let writer = stage.direct().await;
@@ -119,7 +119,7 @@ fn r16_scans_that_nobody_reads_hold_up_no_heartbeat_write_or_event() {
 }
 
 #[test]
-fn r22_a_list_that_ends_without_a_status_is_never_passed_off_as_whole() {
+fn a_list_that_ends_without_a_status_is_never_passed_off_as_whole() {
     run(async |network| {
         let stage = Stage::start(&network, 1).await;
         let client = stage.client().await;
@@ -132,7 +132,7 @@ fn r22_a_list_that_ends_without_a_status_is_never_passed_off_as_whole() {
 }
 
 #[test]
-fn r24_gets_and_subscriptions_outlive_a_goaway_and_a_restart() {
+fn gets_and_subscriptions_outlive_a_goaway_and_a_restart() {
     run(async |network| {
         let mut stage = Stage::start(&network, 3).await;
         let client = stage.client().await;
@@ -164,7 +164,7 @@ fn r24_gets_and_subscriptions_outlive_a_goaway_and_a_restart() {
 }
 
 #[test]
-fn r25_thousands_of_dropped_scans_cost_no_session_and_no_event() {
+fn thousands_of_dropped_scans_cost_no_session_and_no_event() {
     run(async |network| {
         let stage = Stage::start(&network, 1).await;
         write_keys(&stage.direct().await, "/key/", 10).await;

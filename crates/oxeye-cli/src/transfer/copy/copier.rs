@@ -11,6 +11,7 @@ use tokio::time::{Instant, sleep};
 
 use super::target::{Change, Target};
 use super::{CHUNK_BYTES, CHUNK_KEYS, ROUND_KEYS};
+use crate::exit::describe;
 use crate::output::{records, tell};
 use crate::transfer::item::Item;
 use crate::transfer::placement::Rehearsal;
@@ -240,7 +241,7 @@ impl Retry {
                 return Err(error);
             }
             if failures == 2 {
-                tracing::warn!(error = format!("{error:#}"), "the copy is held up; trying again");
+                tracing::warn!(error = describe(&error), "the copy is held up; trying again");
             }
             sleep(Duration::from_millis(100) * failures.min(10)).await;
         }

@@ -18,12 +18,12 @@ pub(super) use self::frames::Extent;
 use self::frames::{Content, Frame, Frames, HEADER};
 pub(super) use self::names::{Listing, TableName};
 pub(super) use self::writer::{TableWriter, write_table};
+use super::bloom::BloomFilter;
 use super::damage::damaged;
 use super::entry::{Kind, Parts};
 use super::erased::Erased;
 use super::file::Files;
 use super::scan::{Item, Location, Span, Value};
-use super::sieve::Sieve;
 
 const FOOTER: u64 = (HEADER + Extent::BYTES) as u64;
 
@@ -41,7 +41,7 @@ struct Index {
     #[prost(uint32, repeated, tag = 4)]
     lengths: Vec<u32>,
     #[prost(fixed64, repeated, tag = 5)]
-    sieve: Vec<u64>,
+    filter: Vec<u64>,
     /// The start and the end of each erased span.
     #[prost(bytes = "vec", repeated, tag = 6)]
     erased: Vec<Vec<u8>>,
@@ -80,7 +80,7 @@ pub(super) struct Table {
     pub(super) file: Frames,
     /// The file's length.
     pub(super) bytes: u64,
-    pub(super) sieve: Sieve,
+    pub(super) filter: BloomFilter,
     pub(super) erased: Erased,
     index: Index,
 }
@@ -103,10 +103,10 @@ impl Table {
     }
 
     fn new(name: TableName, file: Frames, bytes: u64, mut index: Index) -> Self {
-        let sieve = Sieve(Arc::new(std::mem::take(&mut index.sieve)));
+        let filter = BloomFilter(Arc::new(std::mem::take(&mut index.filter)));
         let bounds = std::mem::take(&mut index.erased);
         let erased = bounds.as_chunks().0.iter().map(|[start, end]| start.clone()..end.clone());
-        Self { name, file, bytes, sieve, erased: erased.collect(), index }
+        Self { name, file, bytes, filter, erased: erased.collect(), index }
     }
 
     pub(super) fn entries(&self) -> u64 {

@@ -4,10 +4,10 @@ use std::io;
 
 use super::frames::{Content, Frame, Frames, HEADER};
 use super::{Block, Index, Table, TableName, read_footer, read_index};
+use crate::store::bloom::BloomFilter;
 use crate::store::damage::describe;
 use crate::store::file::Files;
 use crate::store::inspect::{Finding, Loss};
-use crate::store::sieve::Sieve;
 
 /// How much is searched for the next frame at a time. A read that fails costs this much.
 const SEARCH_BYTES: u64 = 4 << 10;
@@ -24,7 +24,7 @@ impl Table {
         let bytes = file.file.len()?;
         let stored = read_index(&file, bytes);
         let data_end = read_footer(&file, bytes).ok().map(|index| index.offset);
-        let mut index = Index { sieve: Sieve::open().0.to_vec(), ..Index::default() };
+        let mut index = Index { filter: BloomFilter::open().0.to_vec(), ..Index::default() };
         // The last key so far, and the bytes after it that were not readable.
         let (mut offset, mut last_key, mut hole) = (0, None::<Vec<u8>>, None::<(u64, u64)>);
         let mut lose = |(from, to), after: &Option<Vec<u8>>, through: Option<&[u8]>| {

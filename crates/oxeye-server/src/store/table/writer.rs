@@ -9,12 +9,12 @@ use tokio_util::sync::CancellationToken;
 use super::frames::{Content, Extent, Frames, PIECE_BYTES};
 use super::names::UNFINISHED;
 use super::{Index, Table, TableName};
+use crate::store::bloom::{BloomFilterBuilder, Fingerprint};
 use crate::store::directory::Directory;
 use crate::store::entry::{Kind, Parts};
 use crate::store::erased::Erased;
 use crate::store::file::Files;
 use crate::store::scan::{Direction, Location, Scan, Value, everything};
-use crate::store::sieve::{Print, SieveBuilder};
 use crate::store::snapshot::Layer;
 
 /// A lookup reads and verifies one block.
@@ -43,7 +43,7 @@ pub(in crate::store) fn write_table(
     while let Some(item) = scan.next_entry()? {
         if !item.is_deletion() {
             writer.push(item.key(), Some(item.value()))?;
-        } else if below.iter().any(|table| table.sieve.may_hold(Print::of(item.key()))) {
+        } else if below.iter().any(|table| table.filter.may_hold(Fingerprint::of(item.key()))) {
             writer.push(item.key(), None)?;
         }
         if std::mem::replace(&mut checked, writer.written) != checked && stopping.is_cancelled() {
@@ -59,7 +59,7 @@ pub(in crate::store) struct TableWriter<'a> {
     file: Frames,
     unfinished: Unfinished<'a>,
     index: Index,
-    sieve: SieveBuilder,
+    filter: BloomFilterBuilder,
     block: Vec<u8>,
     /// Where in `block` its last entry starts.
     last_entry: usize,
@@ -92,7 +92,7 @@ impl<'a> TableWriter<'a> {
             file: Frames { file, seed: name.seed(directory.identity.salt) },
             unfinished: Unfinished(&directory.files, Some(temporary)),
             index: Index::default(),
-            sieve: SieveBuilder::new(most_entries),
+            filter: BloomFilterBuilder::new(most_entries),
             block: Vec::new(),
             last_entry: 0,
             buffer: Vec::new(),
@@ -120,7 +120,7 @@ impl<'a> TableWriter<'a> {
         };
         self.last_entry = self.block.len();
         Parts { kind, key, value }.store_in(&mut self.block);
-        self.sieve.add(Print::of(key));
+        self.filter.add(Fingerprint::of(key));
         self.index.entries += 1;
         self.index.deletions += u64::from(kind == Kind::Deletion);
         if self.block.len() >= BLOCK_BYTES.max(KEYS_PER_BLOCK * key.len()) {
@@ -131,8 +131,8 @@ impl<'a> TableWriter<'a> {
 
     pub(in crate::store) fn finish(mut self, erased: Erased) -> io::Result<Table> {
         self.end_block()?;
-        let sieve = std::mem::replace(&mut self.sieve, SieveBuilder::new(0)).finish();
-        self.index.sieve = Arc::unwrap_or_clone(sieve.0);
+        let filter = std::mem::replace(&mut self.filter, BloomFilterBuilder::new(0)).finish();
+        self.index.filter = Arc::unwrap_or_clone(filter.0);
         self.index.erased =
             erased.spans().iter().flat_map(|span| [span.start.clone(), span.end.clone()]).collect();
         let index = self.write_apart(self.index.encode_to_vec()[..].into())?;

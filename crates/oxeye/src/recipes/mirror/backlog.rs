@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use tokio::sync::oneshot;
 
-use crate::{Key, KeyOrder};
+use crate::types::{Key, KeyOrder};
 
 /// Past this many changed keys, the whole shard is read instead.
 const MOST_KEYS: usize = 1 << 18;

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::pin::Pin;
+use std::sync::Mutex;
 use std::task::{Context, Poll};
 
 use futures_core::Stream;
@@ -9,7 +10,8 @@ use futures_util::stream::{self, BoxStream, StreamExt};
 
 use super::snapshot::Difference;
 use super::{Mirror, Snapshot};
-use crate::{ErrorKind, Record, Result};
+use crate::runtime::lock;
+use crate::types::{ErrorKind, Record, Result};
 
 /// A change of a [`Mirror`].
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -37,7 +39,7 @@ impl Change {
 ///
 /// A permanent failure is the last item, and closing the mirror or its client ends the stream.
 #[must_use = "changes do nothing unless they are read"]
-pub struct Changes(BoxStream<'static, Result<Change>>);
+pub struct Changes(Mutex<BoxStream<'static, Result<Change>>>);
 
 impl Changes {
     pub(super) fn new(mirror: Mirror, seen: Snapshot) -> Self {
@@ -56,20 +58,25 @@ impl Changes {
                 Err(error) => Some((stream::iter([Err(error)]).right_stream(), None)),
             }
         });
-        Self(steps.flatten().fuse().boxed())
+        Self(Mutex::new(steps.flatten().fuse().boxed()))
     }
 
     /// The next change, or `None` once the mirror is closed. Cancelling it loses no change.
     pub async fn try_next(&mut self) -> Result<Option<Change>> {
-        self.0.next().await.transpose()
+        self.next().await.transpose()
+    }
+
+    /// Ends the stream, and lets go of its mirror. It may be called again.
+    pub fn close(&self) {
+        let _ended = std::mem::replace(&mut *lock(&self.0), stream::empty().boxed());
     }
 }
 
 impl Stream for Changes {
     type Item = Result<Change>;
 
-    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Change>>> {
-        self.0.poll_next_unpin(cx)
+    fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Change>>> {
+        lock(&self.0).poll_next_unpin(cx)
     }
 }
 

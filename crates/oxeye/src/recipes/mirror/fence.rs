@@ -2,16 +2,17 @@
 
 use std::time::Duration;
 
-use oxeye_proto::messages::{NotificationBatch, NotificationsRequest, WriteRequest, WriteResponse};
-use oxeye_proto::method::Method;
-use oxeye_proto::{frame, internal};
+use oxeye_proto::internal;
+use oxeye_proto::messages::NotificationBatch;
 use tokio::time::timeout;
 
+use crate::cluster::{ShardKey, Target, on_leader};
+use crate::recipes::Recipes;
 use crate::recipes::retry::may_pass;
-use crate::routing::{ShardKey, retry};
+use crate::requests::request;
 use crate::session::in_time;
 use crate::transport::decode;
-use crate::{Client, Error, Health, Record, Result};
+use crate::types::{Error, Health, Record, Result};
 
 /// How long a committed write may take to be applied.
 const APPLY_TIME: Duration = Duration::from_secs(2);
@@ -19,7 +20,7 @@ const APPLY_TIME: Duration = Duration::from_secs(2);
 /// Reads a shard's offset, and fails if it is below the subscription's or cannot be found. Gets and
 /// scans find their node separately, so each kind is checked by its like.
 pub(super) struct Fence<'a> {
-    client: &'a Client,
+    recipes: &'a Recipes,
     shard: i64,
     /// There is none before the subscription has reached the shard. It then starts with a gap.
     least: Option<i64>,
@@ -27,20 +28,22 @@ pub(super) struct Fence<'a> {
 }
 
 impl<'a> Fence<'a> {
-    pub(super) fn new(client: &'a Client, shard: i64, subscription: &Health) -> Self {
+    pub(super) fn new(recipes: &'a Recipes, shard: i64, subscription: &Health) -> Self {
         let has_internal_keys = !subscription.unchecked;
-        Self { client, shard, least: subscription.offset, has_internal_keys }
+        Self { recipes, shard, least: subscription.offset, has_internal_keys }
     }
 
     pub(super) async fn by_get(&self) -> Result<Option<i64>> {
-        self.check(async { self.client.get(internal::COMMIT_OFFSET).shard(self.shard).await }).await
+        let get = request::Get::new(internal::COMMIT_OFFSET);
+        let get = request::Get { target: Target::Shard(self.shard), ..get };
+        self.check(async { self.recipes.requests.get(get).await }).await
     }
 
     pub(super) async fn by_scan(&self) -> Result<Option<i64>> {
-        let key = internal::COMMIT_OFFSET;
-        let scan = self.client.range_scan().include_internal_keys().shard(self.shard);
-        self.check(async { Ok(scan.range(key, [key, b"\0"].concat()).collect().await?.pop()) })
-            .await
+        let (key, target) = (internal::COMMIT_OFFSET, Target::Shard(self.shard));
+        let (start, end) = (key.into(), [key, b"\0"].concat().into());
+        let scan = request::Scan { start, end, target, internal_keys: true, ..Default::default() };
+        self.check(async { Ok(self.recipes.requests.collect(scan).await?.pop()) }).await
     }
 
     async fn check(
@@ -73,13 +76,11 @@ impl<'a> Fence<'a> {
     /// A subscription that cannot read its shard's position starts after writes that reads may not
     /// see yet. They have been applied once a later write has, and this one is empty.
     pub(super) async fn await_applied(&self) -> Result<()> {
-        let (context, shard) = (self.client.context(), self.shard_key().await?);
-        let empty = &WriteRequest { shard: Some(shard.id), ..WriteRequest::default() };
+        let (cluster, shard) = (&*self.recipes.cluster, self.shard_key().await?);
         let write = |address| async move {
-            let write = context.pool.unary::<WriteResponse>(&address, Method::Write, empty);
-            in_time(&context.config, write).await
+            in_time(&cluster.config, cluster.pool.write_nothing(&address, shard.id)).await
         };
-        match (retry(context, shard, context.config.request_timeout, write).await, self.least) {
+        match (on_leader(cluster, shard, cluster.config.request_timeout, write).await, self.least) {
             (Err(error), _) if may_pass(&error) => Err(error),
             // For a token that may not write: a batch is sent once it is applied, if there is one.
             (Err(_), Some(least @ 0..)) => self.replayed(least).await.map(drop),
@@ -93,17 +94,17 @@ impl<'a> Fence<'a> {
     }
 
     async fn shard_key(&self) -> Result<ShardKey> {
-        self.client.context().shard_map().await?.by_id(self.shard)
+        self.recipes.cluster.shard_map().await?.by_id(self.shard)
     }
 
     /// The offset of the first batch on a notification call.
     async fn first_batch(&self, start_offset_exclusive: Option<i64>) -> Result<i64> {
-        let (context, shard) = (self.client.context(), self.shard_key().await?);
-        let request = &NotificationsRequest { shard: shard.id, start_offset_exclusive };
+        let (cluster, shard) = (&*self.recipes.cluster, self.shard_key().await?);
+
         let ask = |address| async move {
-            let (method, request) = (Method::GetNotifications, frame::encode(request));
             let first = async {
-                let mut call = context.pool.call(&address, method, request).await?;
+                let mut call =
+                    cluster.pool.notifications(&address, shard.id, start_offset_exclusive).await?;
                 while let Some(message) = call.message().await? {
                     // Newer servers confirm a resumed call with a batch that has no timestamp.
                     let batch = decode::<NotificationBatch>(message)?;
@@ -113,8 +114,8 @@ impl<'a> Fence<'a> {
                 }
                 Err(Error::unavailable("the server ended the call"))
             };
-            in_time(&context.config, first).await
+            in_time(&cluster.config, first).await
         };
-        retry(context, shard, context.config.request_timeout, ask).await
+        on_leader(cluster, shard, cluster.config.request_timeout, ask).await
     }
 }

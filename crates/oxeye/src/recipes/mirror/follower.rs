@@ -6,23 +6,21 @@ use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
-use tokio::sync::{mpsc, watch};
+use tokio::sync::mpsc;
 use tokio::task::coop::consume_budget;
-use tokio::time::{MissedTickBehavior, interval, sleep};
+use tokio::time::{Instant, MissedTickBehavior, interval, sleep};
 
 use super::backlog::{Backlog, Waiter};
-use super::lane::Lane;
 use super::replica::Replica;
 use super::round::{self, Findings, Source};
+use super::shard_sync::ShardSync;
 use super::{Published, Snapshot};
+use crate::cluster::Cluster;
 use crate::recipes::monitor;
-use crate::recipes::retry::Refusals;
-use crate::sync::BoxFuture;
-use crate::throttle::warn_throttled;
-use crate::{
-    Client, Error, ErrorKind, Event, Health, Key, KeyOrder, Notifications, Result, Shard, State,
-    Status,
-};
+use crate::recipes::retry::severity;
+use crate::runtime::{BoxFuture, warn_throttled, watch};
+use crate::types::{Error, ErrorKind, Event, Health, Key, KeyOrder, Result, Shard, State, Status};
+use crate::watch::Notifications;
 
 /// How often the times and counters of the status are brought up to date.
 const STATUS_INTERVAL: Duration = Duration::from_secs(1);
@@ -36,23 +34,23 @@ pub(super) struct Request {
 }
 
 /// What the mirror's handles read. Dropping it tells them that the mirror has ended.
-pub(super) struct Outlet {
+pub(super) struct Publisher {
     pub(super) copy: watch::Sender<Published>,
     pub(super) status: watch::Sender<Status>,
-    pub(super) client: Client,
+    pub(super) cluster: Arc<Cluster>,
 }
 
-impl Outlet {
+impl Publisher {
     fn end(&self, error: Error) {
-        let error = monitor::failure(&self.client, error.clone()).unwrap_or(error);
-        monitor::close(&self.status, &self.client, &error);
+        let error = monitor::failure(&self.cluster, error.clone()).unwrap_or(error);
+        monitor::close(&self.status, &self.cluster, &error);
         if !matches!(*self.copy.borrow(), Some(Err(_))) {
             self.copy.send_replace(Some(Err(error)));
         }
     }
 }
 
-impl Drop for Outlet {
+impl Drop for Publisher {
     fn drop(&mut self) {
         self.end(Error::new(ErrorKind::Closed, "the mirror is closed"));
     }
@@ -60,14 +58,14 @@ impl Drop for Outlet {
 
 pub(super) struct Follower {
     /// First, so that it is dropped before the waiters: they must find that the mirror has ended.
-    outlet: Outlet,
+    publisher: Publisher,
     requests: mpsc::Receiver<Request>,
     source: Arc<Source>,
     events: Notifications,
     order: KeyOrder,
     replica: Replica,
-    /// A lane outlives its shard until those that took over its hashes have been read.
-    lanes: BTreeMap<i64, Lane>,
+    /// An entry outlives its shard until those that took over its hashes have been read.
+    syncs: BTreeMap<i64, ShardSync>,
     shards: Vec<Shard>,
     rounds: FuturesUnordered<BoxFuture<(i64, Backlog, Result<Findings>)>>,
     /// Those who go on once the copy is published.
@@ -81,18 +79,18 @@ impl Follower {
         source: Source,
         events: Notifications,
         order: KeyOrder,
-        outlet: Outlet,
+        publisher: Publisher,
         requests: mpsc::Receiver<Request>,
     ) -> Self {
         Self {
-            outlet,
+            publisher,
             requests,
-            shards: source.client.shards(),
+            shards: source.recipes.cluster.shards(),
             source: Arc::new(source),
             events,
             order,
             replica: Replica::new(order),
-            lanes: BTreeMap::new(),
+            syncs: BTreeMap::new(),
             rounds: FuturesUnordered::new(),
             served: Vec::new(),
             published: None,
@@ -104,7 +102,7 @@ impl Follower {
         if self.published.is_some() && error.kind() != ErrorKind::Closed {
             tracing::error!(%error, "a mirror has ended");
         }
-        self.outlet.end(error);
+        self.publisher.end(error);
     }
 
     async fn follow(&mut self) -> Result<std::convert::Infallible> {
@@ -112,7 +110,7 @@ impl Follower {
         let mut tick = interval(STATUS_INTERVAL);
         tick.set_missed_tick_behavior(MissedTickBehavior::Delay);
         for shard in self.events.status().shards.into_keys() {
-            self.lane(shard);
+            self.sync(shard);
             self.begin_round(shard);
         }
         loop {
@@ -132,39 +130,39 @@ impl Follower {
         }
     }
 
-    fn lane(&mut self, id: i64) -> &mut Lane {
-        let client = &self.source.client;
-        self.lanes.entry(id).or_insert_with(|| {
-            let mut lane = Lane::new(client.context().backoff(), Refusals::new(client));
-            self.shards = client.shards();
+    fn sync(&mut self, id: i64) -> &mut ShardSync {
+        let recipes = &self.source.recipes;
+        self.syncs.entry(id).or_insert_with(|| {
+            let mut sync = ShardSync::new(recipes.cluster.retry_policy());
+            self.shards = recipes.cluster.shards();
             if let Some(shard) = self.shards.iter().find(|shard| shard.id == id) {
-                lane.hashes = shard.hashes.clone();
+                sync.hashes = shard.hashes.clone();
             }
-            lane
+            sync
         })
     }
 
     fn take_events(&mut self, events: Vec<Event>) {
         let (shard, order, source) = (events[0].shard(), self.order, self.source.clone());
-        let (lane, mut has_gap) = (self.lane(shard), false);
+        let (sync, mut has_gap) = (self.sync(shard), false);
         for event in events {
             match event {
                 Event::Created { key, .. } | Event::Modified { key, .. } => {
-                    lane.backlog().add_key(key);
+                    sync.backlog().add_key(key);
                 }
                 Event::Deleted { key, .. } => {
-                    lane.note_deleted(&key);
-                    lane.backlog().add_key(key);
+                    sync.note_deleted(&key);
+                    sync.backlog().add_key(key);
                 }
                 Event::RangeDeleted { start, .. } => {
                     // The event hides a put of its start key in the same batch.
                     if start.starts_with(&source.prefix) {
-                        lane.backlog().add_key(start.clone());
+                        sync.backlog().add_key(start.clone());
                     }
-                    lane.backlog().add_range(start, order);
+                    sync.backlog().add_range(start, order);
                 }
                 Event::Gap { .. } => {
-                    lane.backlog().add_everything();
+                    sync.backlog().add_everything();
                     has_gap = true;
                 }
             }
@@ -177,12 +175,12 @@ impl Follower {
 
     fn take_request(&mut self, Request { key, shard, waiter }: Request) {
         let every_shard = || {
-            let present = self.source.client.shards().into_iter().map(|shard| shard.id);
-            present.chain(self.lanes.keys().copied()).collect()
+            let present = self.source.recipes.cluster.shards().into_iter().map(|shard| shard.id);
+            present.chain(self.syncs.keys().copied()).collect()
         };
         let shards: BTreeSet<_> = shard.map_or_else(every_shard, |id| [id].into());
         for shard in shards {
-            let backlog = self.lane(shard).backlog();
+            let backlog = self.sync(shard).backlog();
             match &key {
                 Some(key) => backlog.add_key(key.clone()),
                 None => backlog.add_everything(),
@@ -193,7 +191,7 @@ impl Follower {
     }
 
     fn begin_round(&mut self, shard: i64) {
-        let Some((backlog, pause)) = self.lanes.get_mut(&shard).and_then(Lane::begin) else {
+        let Some((backlog, pause)) = self.syncs.get_mut(&shard).and_then(ShardSync::begin) else {
             return;
         };
         let source = self.source.clone();
@@ -212,23 +210,25 @@ impl Follower {
         read: Backlog,
         found: Result<Findings>,
     ) -> Result<()> {
-        let lane = self.lanes.get_mut(&shard).expect("a lane stays while it reads");
+        let sync = self.syncs.get_mut(&shard).expect("a shard's entry stays while it reads");
         // If the mirror ends here, they must not go on before that is published.
         self.served.extend(read.waiters.iter().cloned());
-        let is_routine = found.is_ok() && !read.everything && !lane.is_troubled();
+        let is_routine = found.is_ok() && !read.everything && !sync.is_troubled();
         match found {
             Ok(found) => self.apply(shard, read, found).await?,
             Err(error) if error.kind() == ErrorKind::ShardNotFound => {
-                lane.fail(read, error, self.order);
+                sync.fail(read, error, self.order);
             }
             Err(error) if matches!(error.kind(), ErrorKind::TooLarge | ErrorKind::Closed) => {
                 return Err(error);
             }
             Err(error) if self.published.is_none() => return Err(error),
-            Err(error) if lane.refusals.is_final(&error) => return Err(error),
+            Err(error) if sync.backoff.gives_up(severity(&error), Instant::now()) => {
+                return Err(error);
+            }
             Err(error) => {
-                if lane.fail(read, error.clone(), self.order) {
-                    let failures = &self.source.client.context().router.failures;
+                if sync.fail(read, error.clone(), self.order) {
+                    let failures = &self.source.recipes.cluster.pool.warnings;
                     warn_throttled!(failures, shard, %error, "a mirror cannot read a shard");
                 }
             }
@@ -246,7 +246,7 @@ impl Follower {
     async fn apply(&mut self, shard: i64, read: Backlog, mut found: Findings) -> Result<()> {
         let (order, health) =
             (self.order, self.source.subscription.health(shard).unwrap_or_default());
-        let mut overtaken = self.lane(shard).succeed(&read, found.offset, &health, order);
+        let mut overtaken = self.sync(shard).succeed(&read, found.offset, &health, order);
         // Such keys are read again anyway. But whoever waits must get what was read for it.
         if !read.waiters.is_empty() || self.published.is_none() {
             overtaken.clear();
@@ -267,7 +267,7 @@ impl Follower {
         let ancestors = self.ancestors(shard);
         // They lose records here, and come back if a node has assignments from before the split.
         for &id in &ancestors {
-            self.lane(id).reset();
+            self.sync(id).reset();
         }
         for record in std::mem::take(&mut found.records) {
             if !overtaken.contains(&record.key) {
@@ -294,45 +294,45 @@ impl Follower {
         let Some(shard) = self.shards.iter().find(|shard| shard.id == id) else {
             return Vec::new();
         };
-        let related = self.lanes.iter().filter(|(_, lane)| lane.overlap(shard) > 0);
+        let related = self.syncs.iter().filter(|(_, sync)| sync.overlap(shard) > 0);
         related.map(|(&other, _)| other).filter(|&other| self.is_retired(other)).collect()
     }
 
-    /// Whether the shards that now own the hashes of `lane` have all been read.
-    fn is_replaced(&self, lane: &Lane) -> bool {
-        let is_whole = |shard: &&Shard| self.lanes.get(&shard.id).is_some_and(|lane| lane.whole);
-        let taken: u64 = self.shards.iter().filter(is_whole).map(|shard| lane.overlap(shard)).sum();
-        taken > u64::from(lane.hashes.end() - lane.hashes.start())
+    /// Whether the shards that now own the hashes of `sync` have all been read.
+    fn is_replaced(&self, sync: &ShardSync) -> bool {
+        let is_whole = |shard: &&Shard| self.syncs.get(&shard.id).is_some_and(|sync| sync.whole);
+        let taken: u64 = self.shards.iter().filter(is_whole).map(|shard| sync.overlap(shard)).sum();
+        taken > u64::from(sync.hashes.end() - sync.hashes.start())
     }
 
     /// Drops what retired shards have left, reads again what is in doubt, and publishes.
     async fn review(&mut self) {
-        self.shards = self.source.client.shards();
-        let mut retired: BTreeSet<_> = self.lanes.keys().copied().collect();
+        self.shards = self.source.recipes.cluster.shards();
+        let mut retired: BTreeSet<_> = self.syncs.keys().copied().collect();
         for shard in &self.shards {
             retired.remove(&shard.id);
-            self.lanes.entry(shard.id).and_modify(|lane| lane.hashes = shard.hashes.clone());
+            self.syncs.entry(shard.id).and_modify(|sync| sync.hashes = shard.hashes.clone());
         }
         for id in retired {
-            if !self.is_replaced(&self.lanes[&id]) {
+            if !self.is_replaced(&self.syncs[&id]) {
                 continue;
             }
             let left = self.replica.keys(id, &Key::default()).cloned().collect();
             self.remove(id, left).await;
-            let lane = self.lane(id);
-            lane.reset();
-            if !lane.is_reading() {
-                let waiters = std::mem::take(&mut lane.backlog().waiters);
+            let sync = self.sync(id);
+            sync.reset();
+            if !sync.is_reading() {
+                let waiters = std::mem::take(&mut sync.backlog().waiters);
                 self.served.extend(waiters);
-                self.lanes.remove(&id);
+                self.syncs.remove(&id);
             }
         }
         for (id, health) in self.events.status().shards {
             // A shard that comes back after such assignments has no gap.
             if health.state == State::Live && !self.is_retired(id) {
-                self.lane(id);
+                self.sync(id);
             }
-            self.lanes.entry(id).and_modify(|lane| lane.review(&health, self.order));
+            self.syncs.entry(id).and_modify(|sync| sync.review(&health, self.order));
             self.begin_round(id);
         }
         self.publish_status();
@@ -343,11 +343,11 @@ impl Follower {
         let shown = self.replica.shown();
         let is_due = match &self.published {
             Some(published) => !published.is(shown),
-            None => self.lanes.values().all(|lane| lane.whole),
+            None => self.syncs.values().all(|sync| sync.whole),
         };
         if is_due {
             self.published = Some(shown.clone());
-            self.outlet.copy.send_replace(Some(Ok(shown.clone())));
+            self.publisher.copy.send_replace(Some(Ok(shown.clone())));
         }
         self.served.clear();
     }
@@ -358,13 +358,13 @@ impl Follower {
             return;
         }
         for (id, health) in &mut status.shards {
-            match self.lanes.get(id) {
-                Some(lane) => lane.qualify(health),
+            match self.syncs.get(id) {
+                Some(sync) => sync.qualify(health),
                 // Its gap is still to come.
                 None if health.state == State::Live => *health = Health::default(),
                 None => {}
             }
         }
-        self.outlet.status.send_if_modified(|old| monitor::replace(old, status));
+        self.publisher.status.send_if_modified(|old| monitor::replace(old, status));
     }
 }

@@ -1,106 +1,70 @@
 //! A local copy of the records under a prefix.
 //!
-//! The `follower` task turns events into a `backlog` for each shard's `lane`, reads it in `round`s,
+//! The `follower` task turns events into a `backlog` for each shard, reads it in `round`s,
 //! changes its `replica`, and publishes that as a `snapshot`. Handles only read what is published.
 
 mod backlog;
 mod changes;
-mod doubts;
 mod fence;
 mod follower;
-mod lane;
 mod replica;
 mod round;
+mod shard_sync;
 mod snapshot;
+mod unconfirmed;
 
 use std::fmt;
 use std::sync::Arc;
 use std::time::Instant;
 
-use tokio::sync::{mpsc, oneshot, watch};
+use tokio::sync::{mpsc, oneshot};
 
 pub use changes::{Change, Changes};
-use follower::{Follower, Outlet, Request};
+use follower::{Follower, Publisher, Request};
 use round::Source;
+
+use crate::recipes::Recipes;
+use crate::runtime::{KeepAlive, Task, Tasks, watch};
+use crate::stream::StatusWatch;
+use crate::types::{Error, Key, PutResult, Record, Result, Status};
+use crate::watch::Subscribe;
+
 pub use snapshot::{Records, Snapshot};
 
-use crate::sync::Task;
-use crate::{Client, Error, Key, PutResult, Record, Reply, Result, Status, StatusWatch};
-
-const DEFAULT_MAX_BYTES: usize = 1 << 30;
 /// How many callers' wishes for a read can be on their way to the task.
 const REQUESTS: usize = 256;
 
 /// Nothing before the first copy is whole, and an error once the mirror has ended.
 type Published = Option<Result<Snapshot>>;
 
-impl Client {
-    /// Keeps a local copy of every record whose key starts with `prefix`, at any depth.
-    pub fn mirror(&self, prefix: impl Into<Key>) -> MirrorBuilder {
-        MirrorBuilder { client: self.clone(), prefix: prefix.into(), max_bytes: DEFAULT_MAX_BYTES }
-    }
-}
-
-/// Opens a [`Mirror`] when it is awaited.
-///
-/// It returns once the first copy is whole. It fails if a shard does not answer within the request
-/// timeout before that.
-#[derive(Debug)]
-#[must_use = "a mirror does nothing until it is awaited"]
-pub struct MirrorBuilder {
-    client: Client,
-    prefix: Key,
-    max_bytes: usize,
-}
-
-impl MirrorBuilder {
-    pub(crate) fn client(&self) -> &Client {
-        &self.client
-    }
-
-    /// The most that the records may take, counting each as its key, its value and 200 bytes. The
-    /// default is 1 GiB. Past it the mirror ends with [`TooLarge`](crate::ErrorKind::TooLarge).
-    /// While it reads shards again, it can hold as much once more.
-    pub fn max_bytes(mut self, bytes: usize) -> Self {
-        self.max_bytes = bytes;
-        self
-    }
-
-    async fn open(self) -> Result<Mirror> {
-        let Self { client, prefix, max_bytes } = self;
-        let own = client.for_task();
-        let order = own.key_order().await?;
-        let events = own.notifications().prefix(&prefix).await?;
+impl Recipes {
+    pub(crate) async fn mirror(
+        self: Arc<Self>,
+        prefix: Key,
+        max_bytes: usize,
+        keep_alive: KeepAlive,
+    ) -> Result<Mirror> {
+        let (cluster, order) = (self.cluster.clone(), self.cluster.key_order().await?);
+        let request = Subscribe { prefix: prefix.clone(), ..Subscribe::default() };
+        let events = self.watches.clone().notifications(request, KeepAlive::default()).await?;
         let ((copy_in, copy), (status_in, status)) =
             (watch::channel(None), watch::channel(Status::default()));
         let (requests, inbox) = mpsc::channel(REQUESTS);
-        let source = Source {
-            client: own,
-            prefix: prefix.clone(),
-            subscription: events.watch_status(),
-            max_bytes,
-            staged: Default::default(),
-        };
-        let outlet = Outlet { copy: copy_in, status: status_in, client: client.for_task() };
-        let follower = Follower::new(source, events, order, outlet, inbox);
-        let task = client.context().tasks.spawn_abortable(follower.run());
-        let mirror =
-            Mirror(Arc::new(Handle { prefix, copy, status, requests, task, _client: client }));
+        let (subscription, staged) = (events.watch_status(), Default::default());
+        let source =
+            Source { recipes: self, prefix: prefix.clone(), subscription, max_bytes, staged };
+        let publisher = Publisher { copy: copy_in, status: status_in, cluster: cluster.clone() };
+        let follower = Follower::new(source, events, order, publisher, inbox);
+        let (task, tasks) = (cluster.tasks.spawn_abortable(follower.run()), cluster.tasks.clone());
+        let handle =
+            Handle { prefix, copy, status, requests, task, tasks, _keep_alive: keep_alive };
+        let mirror = Mirror(Arc::new(handle));
         mirror.wait_until(|_| true).await?;
         Ok(mirror)
     }
 }
 
-impl IntoFuture for MirrorBuilder {
-    type Output = Result<Mirror>;
-    type IntoFuture = Reply<Mirror>;
-
-    fn into_future(self) -> Self::IntoFuture {
-        Reply::boxed(self.open())
-    }
-}
-
-/// A local copy of the records under a prefix, from [`Client::mirror`]. Clones are cheap and share
+/// A local copy of the records under a prefix, from [`Client::mirror`](crate::Client::mirror). Clones are cheap and share
 /// it. It keeps its client alive, and ends when its last clone is dropped.
 ///
 /// Reads never wait on the network. The copy follows the store through outages, lost history and
@@ -133,7 +97,8 @@ struct Handle {
     status: watch::Receiver<Status>,
     requests: mpsc::Sender<Request>,
     task: Task,
-    _client: Client,
+    tasks: Tasks,
+    _keep_alive: KeepAlive,
 }
 
 impl Drop for Handle {
@@ -151,6 +116,7 @@ impl Mirror {
 
     /// All records as they are now, to iterate over or to read several that belong together.
     pub fn snapshot(&self) -> Result<Snapshot> {
+        self.0.tasks.check_process()?;
         self.0.copy.borrow().clone().expect("a mirror is handed out when it is whole")
     }
 
@@ -193,7 +159,7 @@ impl Mirror {
             if let Some(now) = now.filter(&mut condition) {
                 return Ok(now);
             }
-            copy.changed().await.map_err(|_| Error::closed())?;
+            copy.changed().await.ok_or_else(|| self.0.tasks.closed_error())?;
         }
     }
 
@@ -228,9 +194,7 @@ impl Mirror {
 
     /// A handle that awaits changes of the [`status`](Self::status).
     pub fn watch_status(&self) -> StatusWatch {
-        let mut status = self.0.status.clone();
-        status.mark_unchanged();
-        StatusWatch::new(status)
+        StatusWatch::new(&self.0.status)
     }
 
     /// When the whole copy was last known to be current. There is no such time while a new shard
@@ -241,8 +205,7 @@ impl Mirror {
 
     /// Ends the mirror, for every clone.
     pub async fn close(&self) {
-        self.0.task.stop.cancel();
-        self.0.task.ended.cancelled().await;
+        self.0.task.shut_down().await;
     }
 
     fn check_key(&self, key: &[u8]) -> Result<()> {
@@ -255,12 +218,13 @@ impl Mirror {
     }
 
     async fn read(&self, key: Option<Key>, shard: Option<i64>) -> Result<()> {
+        self.0.tasks.check_process()?;
         let (waiter, served) = oneshot::channel();
         // Either way, the task lets go of the waiter when it has published or ended.
         let _ = self.0.requests.send(Request { key, shard, waiter: Arc::new(waiter) }).await;
         let _ = served.await;
         if self.0.task.stop.is_cancelled() {
-            self.0.task.ended.cancelled().await;
+            self.close().await;
         }
         self.snapshot().map(drop)
     }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::Snapshot;
-use crate::{Key, KeyOrder, Record};
+use crate::types::{Key, KeyOrder, Record};
 
 /// What a record counts towards the limit on bytes, besides its key and value.
 const OVERHEAD: usize = 200;

@@ -5,19 +5,24 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use futures_util::future::try_join3;
 use futures_util::{StreamExt, stream};
-use tokio::time::{Instant, sleep};
+use tokio::time::Instant;
 
 use super::backlog::Backlog;
 use super::fence::Fence;
 use super::replica::weight;
-use crate::{Client, Error, ErrorKind, Key, Record, Result, StatusWatch};
+use crate::cluster::Target;
+use crate::recipes::Recipes;
+use crate::requests::{Row, Rows, request};
+use crate::runtime::{KeepAlive, Severity};
+use crate::stream::StatusWatch;
+use crate::types::{Error, ErrorKind, Key, Record, Result};
 
 /// How many gets of a round are under way at a time. The client batches them.
 const GETS_IN_FLIGHT: usize = 512;
 
 /// What a mirror copies, and how much of it there may be.
 pub(super) struct Source {
-    pub(super) client: Client,
+    pub(super) recipes: Arc<Recipes>,
     pub(super) prefix: Key,
     pub(super) subscription: StatusWatch,
     pub(super) max_bytes: usize,
@@ -26,6 +31,13 @@ pub(super) struct Source {
 }
 
 impl Source {
+    /// The rows of `shard` from `start` on.
+    async fn scan<T: Row>(&self, shard: i64, start: Key) -> Result<Rows<T>> {
+        let (prefix, target) = (self.prefix.clone(), Target::Shard(shard));
+        let scan = request::Scan { prefix, start, target, ..Default::default() };
+        self.recipes.requests.scan(scan, KeepAlive::default()).await
+    }
+
     pub(super) fn check_size(&self, bytes: usize) -> Result<()> {
         if bytes <= self.max_bytes {
             return Ok(());
@@ -69,18 +81,14 @@ impl Drop for Findings {
 
 /// Reads what `backlog` asks for. A result is whole: a read that is cut short is an error.
 pub(super) async fn read(source: Arc<Source>, shard: i64, backlog: &Backlog) -> Result<Findings> {
-    let context = source.client.context();
-    let (mut backoff, give_up) =
-        (context.backoff(), Instant::now() + context.config.request_timeout);
-    loop {
-        // If the shard itself has gone back, the subscription's offset soon follows.
-        match attempt(&source, shard, backlog).await {
-            Err(error) if error.kind() == ErrorKind::Unavailable && Instant::now() < give_up => {
-                sleep(backoff.next()).await
-            }
-            result => return result,
-        }
-    }
+    let cluster = &source.recipes.cluster;
+    let give_up = Instant::now() + cluster.config.request_timeout;
+    // If the shard itself has gone back, the subscription's offset soon follows.
+    let severity = |error: &Error| match error.kind() {
+        ErrorKind::Unavailable if Instant::now() < give_up => Severity::Transient,
+        _ => Severity::Permanent,
+    };
+    cluster.retry_policy().run(severity, || attempt(&source, shard, backlog)).await
 }
 
 /// A deposed leader that is cut off answers from its old state, and reads can turn to it while the
@@ -90,7 +98,7 @@ async fn attempt(source: &Arc<Source>, shard: i64, backlog: &Backlog) -> Result<
     let subscription = source.subscription.health(shard).unwrap_or_default();
     let (records, absent, listed, offset) = Default::default();
     let mut found = Findings { records, absent, listed, offset, source: source.clone(), staged: 0 };
-    let fence = Fence::new(&source.client, shard, &subscription);
+    let fence = Fence::new(&source.recipes, shard, &subscription);
     if backlog.everything && subscription.unchecked {
         fence.await_applied().await?;
     }
@@ -115,7 +123,7 @@ async fn attempt(source: &Arc<Source>, shard: i64, backlog: &Backlog) -> Result<
 }
 
 async fn scan(source: &Source, shard: i64, found: &mut Findings) -> Result<()> {
-    let mut records = source.client.range_scan().prefix(&source.prefix).shard(shard).await?;
+    let mut records = source.scan(shard, Key::default()).await?;
     while let Some(record) = records.try_next().await? {
         found.add(record)?;
     }
@@ -123,8 +131,7 @@ async fn scan(source: &Source, shard: i64, found: &mut Findings) -> Result<()> {
 }
 
 async fn list(source: &Source, shard: i64, start: &Key, found: &mut Findings) -> Result<()> {
-    let keys = source.client.list().prefix(&source.prefix).range(start, "").shard(shard);
-    let (mut keys, mut bytes) = (keys.await?, 0);
+    let (mut keys, mut bytes) = (source.scan::<Key>(shard, start.clone()).await?, 0);
     while let Some(key) = keys.try_next().await? {
         bytes += size_of::<Key>() + key.len();
         source.check_size(bytes)?;
@@ -134,7 +141,10 @@ async fn list(source: &Source, shard: i64, start: &Key, found: &mut Findings) ->
 }
 
 async fn get(source: &Source, shard: i64, backlog: &Backlog, found: &mut Findings) -> Result<()> {
-    let get = |key: Key| async move { (source.client.get(&key).shard(shard).await, key) };
+    let get = |key: Key| async move {
+        let get = request::Get { target: Target::Shard(shard), ..request::Get::new(&key) };
+        (source.recipes.requests.get(get).await, key)
+    };
     let mut gets = stream::iter(backlog.keys.clone()).map(get).buffered(GETS_IN_FLIGHT);
     while let Some((record, key)) = gets.next().await {
         match record? {

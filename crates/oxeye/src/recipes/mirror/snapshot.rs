@@ -5,7 +5,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::Change;
-use crate::{KeyOrder, Record};
+use crate::types::{KeyOrder, Record};
 
 /// The most records in a chunk. A change copies one chunk and the list of chunks.
 const CHUNK: usize = 256;
@@ -217,7 +217,7 @@ pub(super) mod tests {
     use std::collections::BTreeMap;
 
     use super::*;
-    use crate::{Key, Version};
+    use crate::types::{Key, Version};
 
     pub(in super::super) fn record(key: &str, shard: i64, written: u64) -> Record {
         let version = Version { modified_ms: written, ..Version::from_wire(Default::default()) };

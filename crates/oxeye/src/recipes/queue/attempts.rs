@@ -7,8 +7,9 @@ use tokio::sync::Notify;
 
 use super::layout::AttemptId;
 use super::sweep;
-use crate::sync::lock;
-use crate::{Client, Session};
+use crate::recipes::Recipes;
+use crate::runtime::lock;
+use crate::session::Session;
 
 #[derive(Default)]
 pub(in crate::recipes) struct Attempts(Mutex<State>);
@@ -24,14 +25,10 @@ struct State {
 }
 
 impl Attempts {
-    pub(super) fn of(client: &Client) -> &Self {
-        &client.context().recipes.attempts
-    }
-
-    pub(super) fn begin(client: &Client, session: &Session) -> AttemptId {
-        let mut state = lock(&Self::of(client).0);
+    pub(super) fn begin(recipes: &Arc<Recipes>, session: &Session) -> AttemptId {
+        let mut state = lock(&recipes.attempts.0);
         let (_, next) = state.issued.get_or_insert_with(|| {
-            let first = AttemptId(client.context().pool.randomness.fork().u128(..1 << 127));
+            let first = AttemptId(recipes.cluster.pool.randomness.fork().u128(..1 << 127));
             (first, first)
         });
         let id = std::mem::replace(next, AttemptId(next.0 + 1));
@@ -41,8 +38,8 @@ impl Attempts {
             let unanswered = Arc::<Notify>::default();
             state.swept.push((session.clone(), unanswered.clone()));
             drop(state);
-            let sweeper = sweep::run(client.clone(), session.clone(), unanswered);
-            client.context().tasks.spawn_abortable(sweeper);
+            let sweeper = sweep::run(recipes.clone(), session.clone(), unanswered);
+            recipes.cluster.tasks.spawn_abortable(sweeper);
         }
         id
     }

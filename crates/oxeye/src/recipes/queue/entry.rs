@@ -5,10 +5,12 @@ use std::sync::Arc;
 use super::Queue;
 use super::attempts::Attempts;
 use super::layout::{AttemptId, is_claim};
-use super::lookout::Lookout;
-use crate::ErrorKind::{Conflict, SessionLost};
+use super::watcher::LockWatcher;
 use crate::recipes::cleanup::Cleanup;
-use crate::{Key, PutResult, Record, Reply, Result, Session};
+use crate::requests::{Reply, request};
+use crate::session::Session;
+use crate::types::ErrorKind::{Conflict, SessionLost};
+use crate::types::{Key, PutResult, Record, Result};
 
 /// Who makes an attempt, and where.
 #[derive(Clone)]
@@ -35,20 +37,15 @@ enum Trace {
 /// An attempt's entry, which is withdrawn when this is dropped.
 pub(super) struct Entry {
     pub(super) attempt: Attempt,
-    pub(super) lookout: Arc<Lookout>,
-    /// The lock is never contended. It only lets a guard be shared between threads.
-    trace: std::sync::Mutex<Trace>,
+    pub(super) watcher: Arc<LockWatcher>,
+    trace: Trace,
 }
 
 impl Entry {
-    pub(super) fn new(queue: &Queue, session: Session, lookout: Arc<Lookout>) -> Self {
-        let id = Attempts::begin(&queue.client, &session);
+    pub(super) fn new(queue: &Queue, session: Session, watcher: Arc<LockWatcher>) -> Self {
+        let id = Attempts::begin(&queue.recipes, &session);
         let attempt = Attempt { queue: queue.clone(), session, id };
-        Self { attempt, lookout, trace: Trace::Nothing.into() }
-    }
-
-    fn trace(&mut self) -> &mut Trace {
-        self.trace.get_mut().unwrap_or_else(std::sync::PoisonError::into_inner)
+        Self { attempt, watcher, trace: Trace::Nothing }
     }
 
     /// Puts the entry at the end of the queue and a floor above it, and returns its number.
@@ -58,42 +55,49 @@ impl Entry {
     pub(super) async fn enter(&mut self, payload: &[u8]) -> Result<u64> {
         let attempt = self.attempt.clone();
         let Attempt { queue, session, id } = &attempt;
-        let put = queue.append(id.entry_value(payload)).ephemeral_in(session);
-        *self.trace() = Trace::Sent(put.override_version(id.version_id(), 0).send().await?);
-        let floor = queue.append("").repeatable().send().await?;
-        let answer = self.trace().settle(&attempt).await;
+        let requests = &queue.recipes.requests;
+        let put = request::Put {
+            ephemeral: request::Ephemeral::In(session.clone()),
+            override_version_id: Some(id.version_id()),
+            override_modifications: Some(0),
+            ..queue.append(id.entry_value(payload))
+        };
+        let new_floor = || request::Put { repeatable: true, ..queue.append("") };
+        self.trace = Trace::Sent(requests.send(put).await?);
+        let floor = requests.send(new_floor()).await?;
+        let answer = self.trace.settle(&attempt).await;
         let mut floor = queue.number(&floor.await?.key)?;
         let number = match answer {
             Err(error) if error.may_have_applied() => {
                 let entry = attempt.find().await?.ok_or(error)?;
                 let number = queue.number(&entry.key)?;
-                *self.trace() = Trace::At { number, version: entry.version.id };
+                self.trace = Trace::At { number, version: entry.version.id };
                 number
             }
             answer => answer?.expect("the put was sent"),
         };
         while floor <= number {
-            floor = queue.number(&queue.append("").repeatable().await?.key)?;
+            floor = queue.number(&requests.write(new_floor()).await?.key)?;
         }
         Ok(number)
     }
 
     /// Notes that the entry's key may be somebody else's by now.
     pub(super) fn doubt(&mut self) {
-        if matches!(self.trace(), Trace::At { .. }) {
-            *self.trace() = Trace::Uncertain;
+        if matches!(self.trace, Trace::At { .. }) {
+            self.trace = Trace::Uncertain;
         }
     }
 
     /// Starts the task that withdraws the entry, unless there is one.
     pub(super) fn withdraw(&mut self) -> Option<Cleanup> {
-        let mut trace = std::mem::replace(self.trace(), Trace::Withdrawn);
+        let mut trace = std::mem::replace(&mut self.trace, Trace::Withdrawn);
         if matches!(trace, Trace::Withdrawn) {
             return None;
         }
-        let (attempt, client) = (self.attempt.clone(), &self.attempt.queue.client);
-        Attempts::of(client).leave(attempt.id);
-        Some(Cleanup::spawn(client, |cleaner| async move {
+        let (attempt, recipes) = (self.attempt.clone(), &self.attempt.queue.recipes);
+        recipes.attempts.leave(attempt.id);
+        Some(Cleanup::spawn(&recipes.cluster, |cleaner| async move {
             let _ = trace.settle(&attempt).await;
             let known = match trace {
                 Trace::At { number, version } => Some((attempt.queue.layout.key(number), version)),
@@ -102,7 +106,7 @@ impl Entry {
             if !matches!(trace, Trace::Nothing) {
                 cleaner.finish(&attempt.session, || attempt.remove(known.clone())).await;
             }
-            Attempts::of(&attempt.queue.client).end(attempt.id);
+            attempt.queue.recipes.attempts.end(attempt.id);
         }))
     }
 }
@@ -122,7 +126,7 @@ impl Trace {
         *self = match &answer {
             &Ok((number, version)) => Self::At { number, version },
             Err(error) if error.may_have_applied() => {
-                Attempts::of(&attempt.queue.client).expect_stray(&attempt.session);
+                attempt.queue.recipes.attempts.expect_stray(&attempt.session);
                 Self::Uncertain
             }
             Err(_) => Self::Nothing,
@@ -138,7 +142,7 @@ impl Attempt {
     }
 
     async fn find(&self) -> Result<Option<Record>> {
-        let mut entries = self.queue.scan(0, u64::MAX).await?;
+        let mut entries = self.queue.entries().await?;
         while let Some(entry) = entries.try_next().await? {
             if is_claim(&entry) && self.owns(&entry) {
                 return Ok(Some(entry));

@@ -4,7 +4,7 @@
 use oxeye_proto::sequence;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
 
-use crate::{Key, Record, Value};
+use crate::types::{Key, Record, Value};
 
 /// What every key starts with.
 pub(super) const ROOT: &str = "/oxeye/";
@@ -17,7 +17,7 @@ const ID_DIGITS: usize = 32;
 
 /// The keys of one queue. They are one sequence, whose prefix is also their partition key.
 #[derive(Clone, Debug)]
-pub(super) struct Layout {
+pub(in crate::recipes) struct Layout {
     pub(super) prefix: Key,
 }
 

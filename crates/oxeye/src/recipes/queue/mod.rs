@@ -6,37 +6,40 @@
 mod attempts;
 mod claim;
 mod entry;
+mod hold;
 mod layout;
-mod lookout;
 mod sweep;
+mod watcher;
 
 pub(super) use attempts::Attempts;
-pub(super) use claim::{Claim, Hold};
+pub(super) use claim::Claim;
+pub(super) use hold::Hold;
 pub(super) use layout::payload;
+
 use layout::{Layout, is_claim};
-pub(super) use lookout::Lookouts;
+pub(super) use watcher::LockWatchers;
 
-use oxeye_proto::hash::{HashRange, key_hash};
-use oxeye_proto::messages::GetRequest;
+use std::sync::Arc;
 
-use crate::metrics::Timer;
-use crate::routing::retry;
-use crate::session::{ForeignSession, in_time};
-use crate::{
-    Client, Delete, Error, ErrorKind, Get, Key, NotificationsBuilder, Put, Record, Result, Scan,
-    Session, Value,
-};
+use crate::cluster::{Target, on_leader};
+use crate::recipes::Recipes;
+use crate::requests::{Reply, Rows, request};
+use crate::runtime::KeepAlive;
+use crate::session::{ForeignSession, Session, in_time};
+use crate::transport::exact;
+use crate::types::{Error, ErrorKind, Key, PutResult, Record, Result, Value};
+use crate::watch::Notifications;
 
 /// The requests on one queue. It does not keep its client alive.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub(super) struct Queue {
-    pub(super) client: Client,
-    layout: Layout,
+    pub(super) recipes: Arc<Recipes>,
+    pub(super) layout: Layout,
 }
 
 impl Queue {
-    pub(super) fn new(client: &Client, kind: &str, name: &[u8]) -> Self {
-        Self { client: client.for_task(), layout: Layout::new(kind, name) }
+    pub(super) fn new(recipes: &Arc<Recipes>, kind: &str, name: &[u8]) -> Self {
+        Self { recipes: recipes.clone(), layout: Layout::new(kind, name) }
     }
 
     pub(super) fn number(&self, key: &Key) -> Result<u64> {
@@ -46,7 +49,7 @@ impl Queue {
 
     /// The lowest claim whose session is not known to be gone.
     pub(super) async fn front(&self) -> Result<Option<Record>> {
-        let mut entries = self.scan(0, u64::MAX).await?;
+        let mut entries = self.entries().await?;
         while let Some(entry) = entries.try_next().await? {
             if is_claim(&entry) && !self.session_of(&entry).has_ended().await? {
                 return Ok(Some(entry));
@@ -57,29 +60,42 @@ impl Queue {
 
     fn session_of(&self, claim: &Record) -> ForeignSession<'_> {
         let id = claim.version.session_id.expect("a claim is ephemeral");
-        ForeignSession::new(self.client.context(), &self.layout.prefix, id)
+        ForeignSession::new(&self.recipes.sessions, &self.layout.prefix, id)
     }
 
-    pub(super) fn notifications(&self) -> NotificationsBuilder {
-        self.client.notifications().partition_key(&self.layout.prefix).prefix(&self.layout.prefix)
+    pub(super) async fn notifications(&self) -> Result<Notifications> {
+        self.recipes.follow(&self.layout.prefix).await
     }
 
-    fn append(&self, value: impl Into<Value>) -> Put {
-        self.client.put(&self.layout.prefix, value).partition_key(&self.layout.prefix).sequence([1])
+    fn target(&self) -> Target {
+        Target::PartitionKey(self.layout.prefix.clone())
+    }
+
+    /// The put of a new last entry.
+    fn append(&self, value: impl Into<Value>) -> request::Put {
+        let put = request::Put::new(&self.layout.prefix, value);
+        request::Put { target: self.target(), sequence: Some(vec![1]), ..put }
     }
 
     /// Empties a claim of `session`, since a split can undo a delete. It names the version, since a
     /// restored shard can have given the key to somebody else.
-    fn release(&self, key: Key, version: i64, session: &Session) -> Put {
-        let put = self.client.put(key, "").partition_key(&self.layout.prefix);
-        put.if_version(version).ephemeral_in(session)
+    fn release(&self, key: Key, version: i64, session: &Session) -> Reply<PutResult> {
+        let (target, ephemeral) = (self.target(), request::Ephemeral::In(session.clone()));
+        let put = request::Put {
+            key,
+            target,
+            if_version: Some(version),
+            ephemeral,
+            ..Default::default()
+        };
+        self.recipes.requests.write(put)
     }
 
     /// Releases an own `claim`, or deletes it if `session` is lost.
     async fn remove(&self, claim: &Record, session: &Session) -> Result<()> {
         match self.release(claim.key.clone(), claim.version.id, session).await {
             Err(error) if error.kind() == ErrorKind::SessionLost => {
-                self.delete(claim).await.map(drop)
+                self.recipes.requests.write(self.delete(claim)).await.map(drop)
             }
             result => result.map(drop),
         }
@@ -87,39 +103,43 @@ impl Queue {
 
     /// Reads the entry `number` past the batches of users' gets, which could hold it up.
     async fn read(&self, number: u64) -> Result<Option<Record>> {
-        let (context, key) = (self.client.context(), self.layout.key(number));
-        let (config, hash) = (&context.config, HashRange::point(key_hash(&self.layout.prefix)));
-        let shard = context.router.owners(hash, config.request_timeout).await?[0];
-        let get =
-            &GetRequest { key: key.clone().into(), include_value: true, ..Default::default() };
+        let (cluster, key) = (&*self.recipes.cluster, self.layout.key(number));
+        let (shard, get) = (cluster.owner(&self.layout.prefix).await?, &exact(key.clone(), true));
         let read = |address| async move {
-            in_time(config, context.pool.read(&address, shard.id, vec![get.clone()])).await
+            in_time(&cluster.config, cluster.pool.read(&address, shard.id, vec![get.clone()])).await
         };
-        let reply = retry(context, shard, config.session_timeout, read).await?.swap_remove(0);
+        let reply =
+            on_leader(cluster, shard, cluster.config.session_timeout, read).await?.swap_remove(0);
         Ok(reply.version.is_some().then(|| Record::from_wire(reply, key, shard.id)))
     }
 
-    fn get(&self, key: Key) -> Get {
-        self.client.get(key).partition_key(&self.layout.prefix)
+    fn get(&self, key: Key) -> Reply<Option<Record>> {
+        self.recipes.requests.get(request::Get { target: self.target(), ..request::Get::new(key) })
     }
 
-    fn delete(&self, entry: &Record) -> Delete {
-        let delete = self.client.delete(&entry.key).partition_key(&self.layout.prefix);
-        delete.if_version(entry.version.id)
+    fn delete(&self, entry: &Record) -> request::Delete {
+        let delete = request::Delete::new(&entry.key);
+        request::Delete { target: self.target(), if_version: Some(entry.version.id), ..delete }
     }
 
-    /// The entries from the number `start` up to but not including `end`.
-    fn scan(&self, start: u64, end: u64) -> Scan<Record> {
-        let scan = self.client.range_scan().partition_key(&self.layout.prefix);
-        scan.range(self.layout.key(start), self.layout.key(end))
+    /// The scan of the entries from the number `start` up to but not including `end`.
+    fn range(&self, start: u64, end: u64) -> request::Scan {
+        let (start, end) = (self.layout.key(start), self.layout.key(end));
+        request::Scan { start, end, target: self.target(), ..Default::default() }
+    }
+
+    async fn entries(&self) -> Result<Rows<Record>> {
+        self.recipes.requests.scan(self.range(0, u64::MAX), KeepAlive::default()).await
     }
 
     async fn has_entry_below(&self, number: u64) -> Result<bool> {
         if number == 0 {
             return Ok(false);
         }
-        let below = self.get(self.layout.key(number)).lower().without_value();
-        let below = below.ask_as_it_is(Timer::default()).await?;
+        let (key, target, comparison) =
+            (self.layout.key(number), self.target(), request::Comparison::Lower);
+        let get = request::Get { key, target, comparison, index: None, without_value: true };
+        let below = self.recipes.requests.get_unchecked(get).await?;
         Ok(below.is_some_and(|record| record.key.starts_with(&self.layout.prefix)))
     }
 }

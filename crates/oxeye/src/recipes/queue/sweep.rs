@@ -11,20 +11,24 @@ use oxeye_proto::internal;
 use tokio::sync::Notify;
 use tokio::time::sleep;
 
+use super::Queue;
 use super::layout::{ALL_ENTRIES, AttemptId, Layout, ROOT, is_claim};
-use super::{Attempts, Queue};
-use crate::recipes::retry::{may_pass, retry};
-use crate::session::Links;
-use crate::{Client, Key, Record, Result, Scan, Session};
+use crate::cluster::Target;
+use crate::recipes::Recipes;
+use crate::recipes::retry::{may_pass, severity};
+use crate::requests::request;
+use crate::runtime::KeepAlive;
+use crate::session::{Links, Session};
+use crate::types::{Key, Record, Result};
 
 const INTERVAL: Duration = Duration::from_secs(30);
 /// After an unanswered put, this many sweeps follow each other quickly.
 const QUICK_SWEEPS: u32 = 12;
 const QUICK_INTERVAL: Duration = Duration::from_secs(5);
 
-pub(super) async fn run(client: Client, session: Session, unanswered: Arc<Notify>) {
+pub(super) async fn run(recipes: Arc<Recipes>, session: Session, unanswered: Arc<Notify>) {
     let (mut recoveries, mut quick) = (session.recoveries(), 0);
-    let sweeper = Sweeper { client: &client, session: &session };
+    let sweeper = Sweeper { recipes: &recipes, session: &session };
     let mut has_links = true;
     loop {
         let has_cause = tokio::select! {
@@ -46,11 +50,11 @@ pub(super) async fn run(client: Client, session: Session, unanswered: Arc<Notify
         }
     }
     // A rewound or restored shard may have given the id to another client, who keeps it alive.
-    let _ = retry(&client, || sweeper.sweep(has_links, true)).await;
+    let _ = recipes.cluster.retry_policy().run(severity, || sweeper.sweep(has_links, true)).await;
 }
 
 struct Sweeper<'a> {
-    client: &'a Client,
+    recipes: &'a Arc<Recipes>,
     session: &'a Session,
 }
 
@@ -73,8 +77,8 @@ impl Sweeper<'_> {
                 _ => {}
             }
         }
-        let scan = self.client.range_scan().range(ALL_ENTRIES.0, ALL_ENTRIES.1);
-        let mut entries = self.on_shard(scan).await?;
+        let scan = self.on_shard(ALL_ENTRIES.0.into(), ALL_ENTRIES.1.into());
+        let mut entries = self.recipes.requests.scan(scan, KeepAlive::default()).await?;
         while let Some(entry) = entries.try_next().await? {
             self.remove_if_stray(&entry).await?;
         }
@@ -84,7 +88,9 @@ impl Sweeper<'_> {
     /// It is `None` if lists hide internal keys, which is only asked when a stray is likely.
     async fn linked_keys(&self, has_cause: bool) -> Result<Option<Vec<Key>>> {
         let list = |(start, end): (Vec<u8>, Vec<u8>)| {
-            self.on_shard(self.client.list().include_internal_keys().range(start, end)).collect()
+            let scan =
+                request::Scan { internal_keys: true, ..self.on_shard(start.into(), end.into()) };
+            self.recipes.requests.collect::<Key>(scan)
         };
         let links = Links::of(self.session.id());
         let found = list(links.range(ROOT.as_bytes())).await?;
@@ -96,19 +102,21 @@ impl Sweeper<'_> {
     }
 
     /// After a split, a link need not be on its record's shard.
-    fn on_shard<T: crate::Row>(&self, scan: Scan<T>) -> Scan<T> {
-        let shard = self.session.shard();
-        if self.client.shards().iter().any(|it| it.id == shard) { scan.shard(shard) } else { scan }
+    fn on_shard(&self, start: Key, end: Key) -> request::Scan {
+        let shard =
+            self.recipes.cluster.shards().into_iter().find(|it| it.id == self.session.shard());
+        let target = shard.map_or(Target::Auto, |shard| Target::Shard(shard.id));
+        request::Scan { start, end, target, ..Default::default() }
     }
 
     fn queue_of(&self, key: &[u8]) -> Option<Queue> {
-        Layout::of(key).map(|layout| Queue { client: self.client.clone(), layout })
+        Layout::of(key).map(|layout| Queue { recipes: self.recipes.clone(), layout })
     }
 
     async fn remove_if_stray(&self, entry: &Record) -> Result<()> {
         let is_stray = is_claim(entry)
             && entry.version.session_id == Some(self.session.id())
-            && AttemptId::of(entry).is_some_and(|id| Attempts::of(self.client).has_ended(id));
+            && AttemptId::of(entry).is_some_and(|id| self.recipes.attempts.has_ended(id));
         match self.queue_of(&entry.key).filter(|_| is_stray) {
             Some(queue) => queue.remove(entry, self.session).await,
             None => Ok(()),

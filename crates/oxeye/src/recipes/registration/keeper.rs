@@ -1,23 +1,24 @@
 //! The task behind a registration.
 
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
-use tokio::sync::watch;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
 use super::slots::Share;
 use super::{Report, State};
-use crate::recipes::ORPHAN_CHECK;
 use crate::recipes::cleanup::Cleaner;
-use crate::recipes::cues::Cues;
+use crate::recipes::hints::ChangeHints;
 use crate::recipes::monitor::{self, Monitor};
-use crate::session::ForeignSession;
-use crate::sync::lock;
-use crate::{Client, Error, ErrorKind, Key, Notifications, Record, Result, Session, Status, Value};
+use crate::recipes::{ORPHAN_CHECK, Recipes};
+use crate::requests::{Reply, request};
+use crate::runtime::{lock, watch};
+use crate::session::{ForeignSession, Session};
+use crate::types::{Error, ErrorKind, Key, Record, Result, Status, Value};
+use crate::watch::Notifications;
 
 pub(super) struct Keeper {
-    client: Client,
+    recipes: Arc<Recipes>,
     key: Key,
     value: Value,
     share: Share,
@@ -28,10 +29,10 @@ pub(super) struct Keeper {
 }
 
 impl Keeper {
-    pub(super) fn new(client: Client, key: Key, value: Value) -> Self {
-        let share = Share::new(&client, &key);
+    pub(super) fn new(recipes: Arc<Recipes>, key: Key, value: Value) -> Self {
+        let share = Share::new(&recipes, &key);
         let (sessions, report, status) = Default::default();
-        Self { client, key, value, share, sessions, report, status }
+        Self { recipes, key, value, share, sessions, report, status }
     }
 
     pub(super) fn subscribe(&self) -> (watch::Receiver<Report>, watch::Receiver<Status>) {
@@ -44,8 +45,8 @@ impl Keeper {
         stop: CancellationToken,
         cleaner: Cleaner,
     ) {
-        let monitor = Monitor::new(&self.client, &events, self.status.clone());
-        let mut cues = Cues::new(events);
+        let monitor = Monitor::new(&self.recipes.cluster, &events, self.status.clone());
+        let mut hints = ChangeHints::new(events);
         let first = {
             let _turn = self.share.turn().await;
             self.put(None).await
@@ -53,27 +54,32 @@ impl Keeper {
         let ending = match first {
             Ok(session) => {
                 self.report.send_replace(Some(Ok(State::new(session.clone()))));
-                let keep = monitor.during(self.keep(session, &monitor, &mut cues));
+                let keep = monitor.during(self.keep(session, &monitor, &mut hints));
                 stop.run_until_cancelled(keep).await.and_then(Result::err)
             }
             Err(error) => Some(error),
         };
         let ending = ending.unwrap_or_else(Error::closed);
-        monitor::close(&self.status, &self.client, &ending);
+        monitor::close(&self.status, &self.recipes.cluster, &ending);
         self.report.send_replace(Some(Err(ending)));
-        drop(cues);
+        drop(hints);
         let last = lock(&self.sessions).last().cloned();
         if let Some(session) = last {
             cleaner.finish(&session, || self.delete()).await;
         }
     }
 
-    async fn keep(&self, mut session: Session, monitor: &Monitor, cues: &mut Cues) -> Result<()> {
+    async fn keep(
+        &self,
+        mut session: Session,
+        monitor: &Monitor,
+        hints: &mut ChangeHints,
+    ) -> Result<()> {
         loop {
             let cause = tokio::select! {
                 biased;
                 cause = session.lost() => cause,
-                cause = self.await_removal(&session, monitor, cues) => cause?,
+                cause = self.await_removal(&session, monitor, hints) => cause?,
             };
             tracing::warn!(key = %self.key, %cause, "a registration is lost; putting it back");
             self.tell(|state| state.last_loss = Some(cause));
@@ -81,7 +87,7 @@ impl Keeper {
                 if let Some(session) = monitor.retry(|| self.restore()).await? {
                     break session;
                 }
-                timeout(ORPHAN_CHECK, self.await_cue(cues)).await.unwrap_or(Ok(()))?;
+                timeout(ORPHAN_CHECK, self.await_hint(hints)).await.unwrap_or(Ok(()))?;
             };
             tracing::info!(key = %self.key, "a registration is back");
             self.tell(|state| state.session = session.clone());
@@ -98,8 +104,8 @@ impl Keeper {
     }
 
     /// Waits until the record may have changed.
-    async fn await_cue(&self, cues: &mut Cues) -> Result<()> {
-        while cues
+    async fn await_hint(&self, hints: &mut ChangeHints) -> Result<()> {
+        while hints
             .next()
             .await?
             .is_some_and(|event| event.key().is_some_and(|key| *key != self.key))
@@ -111,16 +117,16 @@ impl Keeper {
         &self,
         session: &Session,
         monitor: &Monitor,
-        cues: &mut Cues,
+        hints: &mut ChangeHints,
     ) -> Result<Error> {
         let mut recoveries = session.recoveries();
         loop {
             tokio::select! {
                 biased;
-                cue = self.await_cue(cues) => cue?,
+                hint = self.await_hint(hints) => hint?,
                 _ = recoveries.changed() => {}
             }
-            let why = match monitor.retry(|| self.client.get(&self.key).into_future()).await? {
+            let why = match monitor.retry(|| self.get()).await? {
                 None => "the record was deleted",
                 Some(held) if self.is_own(&held) => continue,
                 Some(_) => "the record was overwritten",
@@ -132,8 +138,8 @@ impl Keeper {
     /// Puts the record back, unless another's is in its place.
     async fn restore(&self) -> Result<Option<Session>> {
         let _turn = self.share.turn().await;
-        let expected = match self.client.get(&self.key).await? {
-            None => -1,
+        let expected = match self.get().await? {
+            None => request::Put::ABSENT,
             Some(held) if self.is_own(&held) || self.is_orphan(&held).await? => held.version.id,
             Some(_) => return Ok(None),
         };
@@ -142,21 +148,23 @@ impl Keeper {
 
     async fn is_orphan(&self, record: &Record) -> Result<bool> {
         let Some(id) = record.version.session_id else { return Ok(false) };
-        ForeignSession::new(self.client.context(), &self.key, id).has_ended().await
+        ForeignSession::new(&self.recipes.sessions, &self.key, id).has_ended().await
     }
 
     /// The caller has the turn.
     async fn put(&self, expected: Option<i64>) -> Result<Session> {
-        let session = self.client.session(&self.key).await?;
-        let put = self.client.put(&self.key, self.value.clone()).ephemeral_in(&session);
+        let session = self.recipes.sessions.for_key(&self.key).await?;
+        let put = request::Put {
+            ephemeral: request::Ephemeral::In(session.clone()),
+            if_version: expected,
+            repeatable: expected.is_none(),
+            ..request::Put::new(&self.key, self.value.clone())
+        };
         let (owner, earlier) = (self.share.take_over(&self.value), lock(&self.sessions).clone());
         if !earlier.iter().any(|earlier| earlier.is(&session)) {
             lock(&self.sessions).push(session.clone());
         }
-        let result = match expected {
-            Some(version) => put.if_version(version).await,
-            None => put.repeatable().await,
-        };
+        let result = self.recipes.requests.write(put).await;
         match &result {
             Ok(_) => *lock(&self.sessions) = vec![session.clone()],
             Err(error) if error.may_have_applied() => {}
@@ -168,15 +176,23 @@ impl Keeper {
         result.map(|_| session)
     }
 
+    fn get(&self) -> Reply<Option<Record>> {
+        self.recipes.requests.get(request::Get::new(&self.key))
+    }
+
     async fn delete(&self) -> Result<()> {
+        let delete = |version| {
+            let delete = request::Delete::new(&self.key);
+            self.recipes.requests.write(request::Delete { if_version: Some(version), ..delete })
+        };
         let _turn = self.share.turn().await;
         // A put may still be on its way, and a get could overtake it. This write cannot.
-        match self.client.delete(&self.key).if_version(-1).await {
+        match delete(request::Put::ABSENT).await {
             Err(error) if error.kind() == ErrorKind::Conflict => {}
             result => return result.map(drop),
         }
-        if let Some(held) = self.client.get(&self.key).await?.filter(|held| self.is_own(held)) {
-            self.client.delete(&self.key).if_version(held.version.id).await?;
+        if let Some(held) = self.get().await?.filter(|held| self.is_own(held)) {
+            delete(held.version.id).await?;
         }
         Ok(())
     }
@@ -184,7 +200,11 @@ impl Keeper {
     /// Two clients can be given one identity, so the session counts too.
     fn is_own(&self, record: &Record) -> bool {
         let is_in = |session: &Session| record.version.session_id == Some(session.id());
-        record.version.client_identity.as_deref() == Some(self.client.identity())
+        record
+            .version
+            .client_identity
+            .as_deref()
+            .is_some_and(|it| *it == self.recipes.cluster.identity)
             && record.value == self.value
             && !self.share.is_anothers(&self.value)
             && lock(&self.sessions).iter().any(is_in)
@@ -193,6 +213,6 @@ impl Keeper {
 
 impl Drop for Keeper {
     fn drop(&mut self) {
-        monitor::close(&self.status, &self.client, &Error::closed());
+        monitor::close(&self.status, &self.recipes.cluster, &Error::closed());
     }
 }

@@ -4,33 +4,40 @@ mod keeper;
 mod slots;
 
 use std::fmt;
+use std::sync::Arc;
 
 use keeper::Keeper;
 pub(super) use slots::Slots;
-use tokio::sync::watch;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::cleanup::Cleanup;
 use super::monitor;
-use crate::{Client, Error, Key, Result, Session, Status, StatusWatch, Value};
+use crate::cluster::Cluster;
+use crate::recipes::Recipes;
+use crate::runtime::{KeepAlive, watch};
+use crate::session::Session;
+use crate::stream::StatusWatch;
+use crate::types::{Error, Key, Result, Status, Value};
 
-impl Client {
-    /// Puts an ephemeral record, over any that has the key, and keeps it there until the result is
-    /// dropped. With a [`mirror`](Self::mirror) of its prefix, that is service discovery.
-    pub async fn register(
-        &self,
-        key: impl Into<Key>,
-        value: impl Into<Value>,
+impl Recipes {
+    pub(crate) async fn register(
+        self: Arc<Self>,
+        key: Key,
+        value: Value,
+        keep_alive: KeepAlive,
     ) -> Result<Registration> {
-        let (client, key, value) = (self.for_task(), key.into(), value.into());
-        let events = client.notifications().partition_key(&key).prefix(&key).await?;
-        let (keeper, stop) = (Keeper::new(client, key, value), CancellationToken::new());
-        let (state, status) = keeper.subscribe();
-        let cleanup = Cleanup::spawn(self, |cleaner| keeper.run(events, stop.clone(), cleaner));
-        let (stop, client) = (stop.drop_guard(), self.clone());
-        let mut registration = Registration { state, status, told: 0, cleanup, stop, client };
-        registration.opened().await?;
-        Ok(registration)
+        let events = self.follow(&key).await?;
+        let (keeper, stop) = (Keeper::new(self.clone(), key, value), CancellationToken::new());
+        let (mut state, status) = keeper.subscribe();
+        let cleanup =
+            Cleanup::spawn(&self.cluster, |cleaner| keeper.run(events, stop.clone(), cleaner));
+        let _stop = stop.clone().drop_guard();
+        state
+            .find(Option::clone)
+            .await
+            .unwrap_or_else(|| Err(self.cluster.tasks.closed_error()))?;
+        let (cluster, _keep_alive) = (self.cluster.clone(), keep_alive);
+        Ok(Registration { state, status, told: 0, cleanup, stop, _stop, cluster, _keep_alive })
     }
 }
 
@@ -62,7 +69,7 @@ impl State {
 /// Nothing until the first put is answered, and an error after a permanent failure.
 type Report = Option<Result<State>>;
 
-/// A record that stays for as long as this lives, from [`Client::register`]. It keeps its client
+/// A record that stays for as long as this lives, from [`Client::register`](crate::Client::register). It keeps its client
 /// alive, and dropping it deletes the record.
 ///
 /// The record is put back after a lost session or a delete. If anybody overwrites it, another
@@ -87,8 +94,10 @@ pub struct Registration {
     status: watch::Receiver<Status>,
     told: u64,
     cleanup: Cleanup,
-    stop: DropGuard,
-    client: Client,
+    stop: CancellationToken,
+    _stop: DropGuard,
+    cluster: Arc<Cluster>,
+    _keep_alive: KeepAlive,
 }
 
 impl Registration {
@@ -96,7 +105,8 @@ impl Registration {
     pub fn is_registered(&self) -> bool {
         let state = self.state.borrow().clone().and_then(Result::ok);
         state.is_some_and(|state| state.events % 2 == 0 && !state.session.is_lost())
-            && !self.client.is_closed()
+            && !self.cluster.is_closing()
+            && !self.stop.is_cancelled()
     }
 
     /// The health of the subscription and of the requests that keep the record there.
@@ -106,9 +116,7 @@ impl Registration {
 
     /// A handle that awaits changes of the [`status`](Self::status).
     pub fn watch_status(&self) -> StatusWatch {
-        let mut status = self.status.clone();
-        status.mark_unchanged();
-        StatusWatch::new(status)
+        StatusWatch::new(&self.status)
     }
 
     /// The next event, or `None` once the client is closed. A reader that falls behind hears only
@@ -116,12 +124,13 @@ impl Registration {
     /// then deleted, or goes with its session.
     pub async fn try_next(&mut self) -> Result<Option<RegistrationEvent>> {
         let is_news = |report: &Report| !matches!(report, Some(Ok(s)) if s.events == self.told);
-        let report = self.state.wait_for(is_news).await.ok().and_then(|report| report.clone());
+        let report =
+            self.state.find(|report| is_news(report).then(|| report.clone())).await.flatten();
         let State { events, last_loss, .. } = match report {
             Some(Ok(state)) => state,
             ending => {
                 let ending = ending.and_then(Result::err).unwrap_or_else(Error::closed);
-                return monitor::failure(&self.client, ending).map_or(Ok(None), Err);
+                return monitor::failure(&self.cluster, ending).map_or(Ok(None), Err);
             }
         };
         if self.told % 2 == 1 {
@@ -134,13 +143,13 @@ impl Registration {
 
     /// Deletes the record and waits for that, up to the request timeout.
     pub async fn deregister(self) -> Result<()> {
-        drop(self.stop);
-        self.cleanup.wait().await
+        self.close().await
     }
 
-    async fn opened(&mut self) -> Result<()> {
-        let report = self.state.wait_for(Option::is_some).await.ok().and_then(|r| r.clone());
-        report.unwrap_or_else(|| Err(self.client.context().tasks.closed_error())).map(drop)
+    /// Like [`deregister`](Self::deregister), through a shared reference. It may be called again.
+    pub async fn close(&self) -> Result<()> {
+        self.stop.cancel();
+        self.cleanup.wait().await
     }
 }
 

@@ -6,8 +6,9 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
-use crate::sync::lock;
-use crate::{Client, Key, Value};
+use crate::recipes::Recipes;
+use crate::runtime::lock;
+use crate::types::{Key, Value};
 
 #[derive(Default)]
 pub(in crate::recipes) struct Slots {
@@ -27,7 +28,7 @@ pub(super) type Owner = (u64, Value);
 
 /// One registration's share of its key's slot.
 pub(super) struct Share {
-    client: Client,
+    recipes: Arc<Recipes>,
     key: Key,
     serial: u64,
     /// It is only taken in `drop`.
@@ -35,11 +36,11 @@ pub(super) struct Share {
 }
 
 impl Share {
-    pub(super) fn new(client: &Client, key: &Key) -> Self {
-        let slots = &client.context().recipes.registered;
+    pub(super) fn new(recipes: &Arc<Recipes>, key: &Key) -> Self {
+        let slots = &recipes.registered;
         let slot = lock(&slots.by_key).entry(key.clone()).or_default().clone();
         let serial = slots.serial.fetch_add(1, Relaxed);
-        Self { client: client.clone(), key: key.clone(), serial, slot: Some(slot) }
+        Self { recipes: recipes.clone(), key: key.clone(), serial, slot: Some(slot) }
     }
 
     fn slot(&self) -> &Slot {
@@ -70,7 +71,7 @@ impl Share {
 impl Drop for Share {
     fn drop(&mut self) {
         lock(&self.slot().owner).take_if(|(serial, _)| *serial == self.serial);
-        let mut by_key = lock(&self.client.context().recipes.registered.by_key);
+        let mut by_key = lock(&self.recipes.registered.by_key);
         self.slot = None;
         if by_key.get(&self.key).is_some_and(|slot| Arc::strong_count(slot) == 1) {
             by_key.remove(&self.key);
