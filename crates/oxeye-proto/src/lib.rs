@@ -1,4 +1,5 @@
-//! Oxia's wire format and the rules that client and server must agree on.
+//! Oxia's wire format and the rules that client and server must agree on, and one channel that
+//! both use.
 //!
 //! This crate is internal to oxeye. Any release may change any of it.
 
@@ -6,6 +7,7 @@ pub mod fields;
 pub mod frame;
 pub mod hash;
 pub mod internal;
+pub mod latest;
 pub mod messages;
 pub mod method;
 pub mod order;

@@ -2,9 +2,9 @@
 
 use std::{fmt, thread};
 
+use oxeye_proto::latest;
 use tonic::Status;
 
-use crate::watched::Watched;
 use crate::{Error, ErrorKind};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -44,12 +44,12 @@ impl fmt::Display for Trouble {
 }
 
 #[derive(Default)]
-pub(crate) struct Health(Watched<Option<Trouble>>);
+pub(crate) struct Health(latest::Sender<Option<Trouble>>);
 
 impl Health {
     /// Only trouble with the disk can end, and only a crash is worse than damage.
     pub(crate) fn set(&self, trouble: Option<Trouble>) {
-        self.0.change(|current| {
+        self.0.send_if_modified(|current| {
             let stays = match (&*current, &trouble) {
                 (Some(Trouble::Damaged(_)), Some(Trouble::Crashed(_))) => false,
                 (Some(Trouble::Damaged(_) | Trouble::Crashed(_)), _) | (None, None) => true,
@@ -63,20 +63,23 @@ impl Health {
                 }
                 *current = trouble;
             }
+            !stays
         });
     }
 
     pub(crate) fn is_good(&self) -> bool {
-        self.0.get().is_none()
+        self.0.borrow().is_none()
     }
 
     pub(crate) fn refusal(&self) -> Option<Status> {
-        self.0.get()?.refusal()
+        self.0.borrow().as_ref()?.refusal()
     }
 
     /// Waits until the health is good, or until it is not, and then returns the trouble.
     pub(crate) async fn until(&self, is_good: bool) -> Option<Trouble> {
-        self.0.until(|trouble| trouble.is_none() == is_good).await
+        let wanted =
+            |trouble: &Option<Trouble>| (trouble.is_none() == is_good).then(|| trouble.clone());
+        self.0.subscribe().find(wanted).await.flatten()
     }
 
     /// Reports a crash of `part` if a panic drops the result.

@@ -36,7 +36,6 @@ mod server;
 mod store;
 #[cfg(feature = "tls")]
 mod tls;
-mod watched;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

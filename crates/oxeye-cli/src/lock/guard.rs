@@ -85,7 +85,7 @@ pub(crate) fn guard() -> Result<u8> {
     listen(socket.try_clone()?, pid, &sender)?;
     let (group, grace) = (is_apart.then_some(pid), Grace { before_loss, after_signal });
     let mut job = Job::new(pid, group, grace, until);
-let mut has_children = true;
+    let mut has_children = true;
     // Where orphans cannot be adopted, the group shows whether any is left.
     while has_children || group.is_some_and(|group| test_kill_process_group(group).is_ok()) {
         match events.recv_timeout(job.act()) {
@@ -155,11 +155,11 @@ struct Received {
 
 impl Job {
     fn new(pid: Pid, group: Option<Pid>, grace: Grace, until: Duration) -> Self {
-let (status, ask_at, kill_at, is_lost, signals) = Default::default();
-Self { pid, group, grace, until, status, ask_at, kill_at, is_lost, signals }
-}
+        let (status, ask_at, kill_at, is_lost, signals) = Default::default();
+        Self { pid, group, grace, until, status, ask_at, kill_at, is_lost, signals }
+    }
 
-/// Does what is due, and says how long it may then wait.
+    /// Does what is due, and says how long it may then wait.
     fn act(&mut self) -> Duration {
         let (now, last_call) = (now(), self.until.saturating_sub(self.grace.before_loss));
         self.pass_on_signals(now);
@@ -187,7 +187,7 @@ Self { pid, group, grace, until, status, ask_at, kill_at, is_lost, signals }
     }
 
     fn receive(&mut self, signal: i32, at: Duration) -> &mut Received {
-let stops = [SIGINT, SIGTERM].contains(&signal);
+        let stops = [SIGINT, SIGTERM].contains(&signal);
         let is_over = |it: &Received| it.targets.is_none() && (!stops || it.at + REPEAT <= at);
         self.signals.retain(|number, it| *number != signal || !is_over(it));
         self.signals.entry(signal).or_insert_with(|| {

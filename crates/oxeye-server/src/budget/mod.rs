@@ -10,6 +10,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
+use oxeye_proto::latest;
 use oxeye_proto::method::UNPROCESSED_TRAILER;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{sleep, timeout};
@@ -18,7 +19,7 @@ use tonic::Status;
 pub(crate) use self::outbox::Outbox;
 use self::outbox::Unsent;
 pub(crate) use self::room::Room;
-use crate::watched::Watched;
+
 use crate::{limits, lock};
 
 /// About what a frame that is set aside takes besides its bytes.
@@ -46,7 +47,7 @@ pub(crate) struct Budget {
     /// What is taken of that for each generation of changes.
     generations: Mutex<HashMap<u64, Weak<Mutex<OwnedSemaphorePermit>>>>,
     /// How many calls have waited for [`limits::MEMORY_PRESSURE`] and still do.
-    pressed: Watched<usize>,
+    pressed: latest::Sender<usize>,
 }
 
 /// One share each for messages up to `limit`, in rising order, and one for all larger ones.
@@ -184,14 +185,14 @@ impl Budget {
     }
 
     async fn pressure(&self) {
-        self.pressed.until(|&calls| calls > 0).await;
+        self.pressed.subscribe().wait_for(|&calls| calls > 0).await;
     }
 
     async fn take(&self, share: &Share, bytes: usize) -> Result<OwnedSemaphorePermit, Status> {
-        struct Pressing<'a>(&'a Watched<usize>);
+        struct Pressing<'a>(&'a latest::Sender<usize>);
         impl Drop for Pressing<'_> {
             fn drop(&mut self) {
-                self.0.change(|calls| *calls -= 1);
+                self.0.send_modify(|calls| *calls -= 1);
             }
         }
         if let Some(permit) = share.try_take(bytes) {
@@ -203,7 +204,7 @@ impl Budget {
                 std::pin::pin!(share.free.clone().acquire_many_owned(share.permits(bytes)));
             let mut taken = timeout(limits::MEMORY_PRESSURE, &mut taking).await;
             if taken.is_err() {
-                self.pressed.change(|calls| *calls += 1);
+                self.pressed.send_modify(|calls| *calls += 1);
                 let _pressing = Pressing(&self.pressed);
                 taken = timeout(limits::MEMORY_TIMEOUT - limits::MEMORY_PRESSURE, taking).await;
             }

@@ -1,16 +1,16 @@
 //! A shard as its subscribers see it.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Mutex;
 
 use bytes::Bytes;
+use oxeye_proto::latest;
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
 use crate::lock;
 use crate::machine::Keyspace;
 use crate::store::catalog::Placement;
-use crate::watched::Watched;
 
 pub(crate) struct Shard {
     pub(crate) keys: Keyspace,
@@ -20,18 +20,14 @@ pub(crate) struct Shard {
     /// Signalled after each commit.
     pub(crate) committed: Notify,
     /// The latest key of each sequence that has a subscriber.
-    sequences: Mutex<BTreeMap<Bytes, Latest>>,
+    sequences: Mutex<BTreeMap<Bytes, latest::Sender<Bytes>>>,
 }
-
-/// How many keys a sequence has announced, and the last of them.
-type Latest = Arc<Watched<(u64, Bytes)>>;
 
 /// One subscriber's place in [`Shard::sequences`].
 pub(crate) struct SequenceWatch<'a> {
     shard: &'a Shard,
     prefix: Bytes,
-    latest: Option<Latest>,
-    seen: u64,
+    latest: Option<latest::Receiver<Bytes>>,
 }
 
 impl Shard {
@@ -44,13 +40,13 @@ impl Shard {
     }
 
     pub(crate) fn watch_sequence(&self, prefix: Bytes) -> SequenceWatch<'_> {
-        let latest = lock(&self.sequences).entry(prefix.clone()).or_default().clone();
-        SequenceWatch { shard: self, prefix, seen: latest.get().0, latest: Some(latest) }
+        let latest = lock(&self.sequences).entry(prefix.clone()).or_default().subscribe();
+        SequenceWatch { shard: self, prefix, latest: Some(latest) }
     }
 
     pub(super) fn announce_sequence(&self, prefix: &[u8], key: Bytes) {
         if let Some(latest) = lock(&self.sequences).get(prefix) {
-            latest.change(|latest| *latest = (latest.0 + 1, key));
+            latest.send_replace(key);
         }
     }
 }
@@ -58,10 +54,9 @@ impl Shard {
 impl SequenceWatch<'_> {
     /// Waits for a new key. Of several, only the latest is returned.
     pub(crate) async fn next(&mut self) -> Bytes {
-        let latest = self.latest.as_ref().expect("it is taken only on drop");
-        let (count, key) = latest.until(|(count, _)| *count != self.seen).await;
-        self.seen = count;
-        key
+        let latest = self.latest.as_mut().expect("it is taken only on drop");
+        latest.changed().await.expect("the sender stays while it has a receiver");
+        latest.borrow_and_update().clone()
     }
 }
 
@@ -69,7 +64,7 @@ impl Drop for SequenceWatch<'_> {
     fn drop(&mut self) {
         let mut sequences = lock(&self.shard.sequences);
         self.latest = None;
-        if sequences.get(&self.prefix).is_some_and(|latest| Arc::strong_count(latest) == 1) {
+        if sequences.get(&self.prefix).is_some_and(|latest| !latest.has_receivers()) {
             sequences.remove(&self.prefix);
         }
     }

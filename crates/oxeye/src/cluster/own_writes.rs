@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 use std::sync::Mutex;
 
-use crate::runtime::{lock, watch};
+use oxeye_proto::latest;
+
+use crate::runtime::lock;
 
 /// The last batch that a shard acknowledged.
 #[derive(Clone, Copy, Debug, Default)]
@@ -15,10 +17,10 @@ pub(crate) struct Written {
 }
 
 #[derive(Default)]
-pub(crate) struct OwnWrites(Mutex<BTreeMap<i64, watch::Sender<Written>>>);
+pub(crate) struct OwnWrites(Mutex<BTreeMap<i64, latest::Sender<Written>>>);
 
 impl OwnWrites {
-    pub(crate) fn of(&self, shard: i64) -> watch::Sender<Written> {
+    pub(crate) fn of(&self, shard: i64) -> latest::Sender<Written> {
         lock(&self.0).entry(shard).or_default().clone()
     }
 }

@@ -5,12 +5,13 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use oxeye_proto::hash::HashRange;
+use oxeye_proto::latest;
 use tokio::sync::Notify;
 use tokio::time::timeout;
 
 use super::succession::Succession;
 use super::{Place, ShardKey, ShardMap};
-use crate::runtime::{lock, watch};
+use crate::runtime::lock;
 use crate::transport::{Address, Pool};
 use crate::types::{Error, Health, KeyOrder, Result};
 
@@ -20,7 +21,7 @@ const REMEMBERED: usize = 32;
 pub(crate) struct Router {
     pub(crate) namespace: String,
     pub(crate) pool: Arc<Pool>,
-    pub(crate) routing: watch::Sender<Routing>,
+    pub(crate) routing: latest::Sender<Routing>,
     /// Signalled when a node denies leading a shard, which suggests that the map is stale.
     pub(crate) maybe_stale: Notify,
     /// Signalled when the assignments name another leader than the client follows.
@@ -64,7 +65,7 @@ impl Router {
             namespace: namespace.into(),
             nodes: Mutex::new(pool.seeds.clone()),
             pool,
-            routing: watch::Sender::new(routing),
+            routing: latest::Sender::new(routing),
             maybe_stale: Notify::new(),
             disputed: Notify::new(),
             hints: Mutex::default(),

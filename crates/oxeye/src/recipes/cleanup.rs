@@ -2,25 +2,26 @@
 
 use std::sync::Arc;
 
+use oxeye_proto::latest;
 use tokio::time::timeout;
 
 use super::retry::severity;
 use crate::cluster::Cluster;
-use crate::runtime::{Severity, watch};
+use crate::runtime::Severity;
 use crate::session::Session;
 use crate::types::{Error, Result};
 
 /// The caller's end.
 pub(super) struct Cleanup {
     /// Why the last attempt failed. The sender is dropped when the task ends.
-    failure: watch::Receiver<Option<Error>>,
+    failure: latest::Receiver<Option<Error>>,
     cluster: Arc<Cluster>,
 }
 
 /// The task's end.
 pub(super) struct Cleaner {
     cluster: Arc<Cluster>,
-    failure: watch::Sender<Option<Error>>,
+    failure: latest::Sender<Option<Error>>,
 }
 
 impl Cleanup {
@@ -29,7 +30,7 @@ impl Cleanup {
     where
         F: Future<Output = ()> + Send + 'static,
     {
-        let (sender, failure) = watch::channel(None);
+        let (sender, failure) = latest::channel(None);
         let cleaner = Cleaner { cluster: cluster.clone(), failure: sender };
         cluster.tasks.spawn_abortable(task(cleaner));
         Self { failure, cluster: cluster.clone() }

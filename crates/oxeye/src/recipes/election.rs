@@ -95,7 +95,7 @@ impl Election {
         let events = cluster.while_open(queue.notifications()).await?;
         let first = self.leader().await?;
         Ok(Updates::spawn(&cluster.tasks, self.keep_alive.clone(), |updates| {
-            let monitor = Monitor::new(cluster, &events, updates.status.sender());
+            let monitor = Monitor::new(cluster, &events, updates.status.clone());
             async move {
                 let (mut events, mut known) = (events, first);
                 loop {

@@ -8,9 +8,9 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::retry::severity;
 use crate::cluster::Cluster;
-use crate::runtime::{lock, watch};
-use crate::stream::StatusWatch;
-use crate::types::{Error, ErrorKind, Result, State, Status};
+use crate::runtime::lock;
+use crate::stream::{StatusSender, StatusWatch};
+use crate::types::{Error, ErrorKind, Health, Result, State};
 use crate::watch::Notifications;
 
 /// How often times and counters are brought up to date, and how long trouble lasts before it is
@@ -22,15 +22,41 @@ const OVERDUE: Duration = Duration::from_secs(5);
 pub(super) struct Monitor {
     cluster: Arc<Cluster>,
     subscription: StatusWatch,
-    status: watch::Sender<Status>,
+    status: StatusSender,
     requests: Mutex<RequestTrouble>,
 }
 
+/// How a recipe's own requests on a shard have fared.
 #[derive(Clone, Default)]
-struct RequestTrouble {
-    troubled_since: Option<Instant>,
-    last_error: Option<Error>,
+pub(super) struct RequestTrouble {
+    pub(super) since: Option<Instant>,
+    pub(super) last_error: Option<Error>,
     failures: u64,
+}
+
+impl RequestTrouble {
+    /// Takes in the end of a request.
+    pub(super) fn note(&mut self, failure: Option<&Error>) {
+        self.since = failure.map(|_| self.since.unwrap_or_else(Instant::now));
+        self.last_error = failure.cloned().or(self.last_error.take());
+        self.failures += u64::from(failure.is_some());
+    }
+
+    /// Adds itself to the health of the shard's subscription.
+    pub(super) fn show(&self, health: &mut Health, is_serious: bool) {
+        health.failures += self.failures;
+        if self.since.is_some() || health.last_error.is_none() {
+            health.last_error = self.last_error.clone();
+        }
+        let Some(since) = self.since.map(Instant::into_std) else { return };
+        if is_serious {
+            health.state = State::Unhealthy;
+        } else if health.state == State::Live {
+            health.state = State::Recovering;
+        }
+        health.confirmed_at = health.confirmed_at.map(|at| at.min(since));
+        health.troubled_since = Some(health.troubled_since.map_or(since, |at| at.min(since)));
+    }
 }
 
 impl Monitor {
@@ -38,7 +64,7 @@ impl Monitor {
     pub(super) fn new(
         cluster: &Arc<Cluster>,
         events: &Notifications,
-        status: watch::Sender<Status>,
+        status: StatusSender,
     ) -> Self {
         let (cluster, subscription) = (cluster.clone(), events.watch_status());
         let monitor = Self { cluster, subscription, status, requests: Mutex::default() };
@@ -81,12 +107,7 @@ impl Monitor {
     }
 
     fn note(&self, failure: Option<&Error>) {
-        let mut requests = lock(&self.requests);
-        let since = requests.troubled_since.unwrap_or_else(Instant::now);
-        requests.troubled_since = failure.map(|_| since);
-        requests.last_error = failure.cloned().or(requests.last_error.take());
-        requests.failures += u64::from(failure.is_some());
-        drop(requests);
+        lock(&self.requests).note(failure);
         self.publish();
     }
 
@@ -96,43 +117,11 @@ impl Monitor {
         if status.closed {
             return false;
         }
-        for health in status.shards.values_mut() {
-            health.failures += requests.failures;
-            if requests.troubled_since.is_some() || health.last_error.is_none() {
-                health.last_error = requests.last_error.clone();
-            }
-            let Some(since) = requests.troubled_since else { continue };
-            if since.elapsed() >= TICK {
-                health.state = State::Unhealthy;
-            } else if health.state == State::Live {
-                health.state = State::Recovering;
-            }
-            let since = since.into_std();
-            health.confirmed_at = health.confirmed_at.map(|at| at.min(since));
-            health.troubled_since = Some(health.troubled_since.map_or(since, |at| at.min(since)));
-        }
-        self.status.send_if_modified(|old| !old.closed && replace(old, status));
+        let is_serious = requests.since.is_some_and(|since| since.elapsed() >= TICK);
+        status.shards.values_mut().for_each(|health| requests.show(health, is_serious));
+        self.status.publish(status);
         true
     }
-}
-
-/// Returns whether the change is one that watchers are woken for.
-pub(super) fn replace(old: &mut Status, new: Status) -> bool {
-    let states = |status: &Status| -> Vec<_> {
-        status.shards.iter().map(|(&id, health)| (id, health.state, health.unchecked)).collect()
-    };
-    states(&std::mem::replace(old, new)) != states(old)
-}
-
-/// Marks `status` as closed, by `error` unless that only says so.
-pub(super) fn close(status: &watch::Sender<Status>, cluster: &Cluster, error: &Error) {
-    status.send_if_modified(|status| {
-        let was_open = !std::mem::replace(&mut status.closed, true);
-        if was_open {
-            status.failure = failure(cluster, error.clone());
-        }
-        was_open
-    });
 }
 
 /// The failure behind the `ending` of a recipe. There is none if it or its client was closed.

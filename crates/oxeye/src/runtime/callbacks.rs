@@ -2,7 +2,9 @@
 
 use std::sync::{Arc, Mutex};
 
-use crate::runtime::{Tasks, lock, watch};
+use oxeye_proto::latest;
+
+use crate::runtime::{Tasks, lock};
 
 tokio::task_local! {
     static CURRENT: RunningCallback;
@@ -18,7 +20,7 @@ enum Phase {
 
 /// The task of one callback.
 #[derive(Clone)]
-pub(crate) struct RunningCallback(Arc<watch::Sender<Phase>>);
+pub(crate) struct RunningCallback(Arc<latest::Sender<Phase>>);
 
 /// Sets a phase when it is dropped.
 struct Then(RunningCallback, Phase);
@@ -67,7 +69,7 @@ impl Callbacks {
     }
 
     pub(crate) fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) -> RunningCallback {
-        let callback = RunningCallback(Arc::new(watch::Sender::new(Phase::Running)));
+        let callback = RunningCallback(Arc::new(latest::Sender::new(Phase::Running)));
         let mut running = lock(&self.running);
         running.retain(|it| *it.0.borrow() != Phase::Ended);
         running.push(callback.clone());

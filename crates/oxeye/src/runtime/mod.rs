@@ -11,7 +11,7 @@ mod retry;
 mod sync;
 mod tasks;
 mod throttle;
-pub(crate) mod watch;
+
 mod worker;
 
 pub(crate) use callbacks::{Callbacks, RunningCallback, as_callback};

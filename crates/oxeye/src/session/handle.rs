@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
+use oxeye_proto::latest;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
@@ -13,7 +14,7 @@ use super::own_records::OwnRecords;
 use super::ownership::Ownership;
 use super::suspend;
 use crate::cluster::{Cluster, ShardKey};
-use crate::runtime::{Tasks, lock, watch};
+use crate::runtime::{Tasks, lock};
 use crate::types::{Error, ErrorKind, Result};
 
 /// The session that owns a client's ephemeral records on one shard, from
@@ -41,7 +42,7 @@ pub(super) struct State {
     cluster: Weak<Cluster>,
     pub(super) shard: ShardKey,
     id: i64,
-    pub(super) clock: watch::Sender<Clock>,
+    pub(super) clock: latest::Sender<Clock>,
     /// Asks for a heartbeat now.
     pub(super) hurry: Notify,
     /// Why the last heartbeat failed, if it did.
@@ -49,9 +50,9 @@ pub(super) struct State {
     pub(super) ownership: Mutex<Ownership>,
     pub(super) own_records: Mutex<OwnRecords>,
     /// Signalled when the session is found again after a restart, a move or a split.
-    pub(super) recoveries: watch::Sender<()>,
+    pub(super) recoveries: latest::Sender<()>,
     /// Why it has ended.
-    cause: watch::Sender<Option<Error>>,
+    cause: latest::Sender<Option<Error>>,
     tasks: Tasks,
 }
 
@@ -61,13 +62,13 @@ impl Session {
             cluster: Arc::downgrade(cluster),
             shard,
             id,
-            clock: watch::Sender::new(Clock::new(cluster.config.session_timeout, sent)),
+            clock: latest::Sender::new(Clock::new(cluster.config.session_timeout, sent)),
             hurry: Notify::new(),
             trouble: Mutex::default(),
             ownership: Mutex::default(),
             own_records: Mutex::default(),
-            recoveries: watch::Sender::default(),
-            cause: watch::Sender::default(),
+            recoveries: latest::Sender::default(),
+            cause: latest::Sender::default(),
             tasks: cluster.tasks.clone(),
         }))
     }
@@ -147,7 +148,7 @@ impl Session {
     }
 
     /// Changes whenever the session has come through something in which a server can lose writes.
-    pub(crate) fn recoveries(&self) -> watch::Receiver<()> {
+    pub(crate) fn recoveries(&self) -> latest::Receiver<()> {
         self.0.recoveries.subscribe()
     }
 

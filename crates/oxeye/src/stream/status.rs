@@ -3,7 +3,9 @@
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use crate::runtime::{HealthMeter, Metrics, watch};
+use oxeye_proto::latest;
+
+use crate::runtime::{HealthMeter, Metrics};
 use crate::types::{Error, ErrorKind, GapReason, Health, Result, State, Status};
 
 /// Failures that go on for this long, with no confirmation in between, make a shard unhealthy.
@@ -58,13 +60,9 @@ impl Health {
 /// Reads and awaits a subscription's [`Status`] from any task. It does not keep the subscription
 /// open.
 #[derive(Clone, Debug)]
-pub struct StatusWatch(watch::Receiver<Status>);
+pub struct StatusWatch(latest::Receiver<Status>);
 
 impl StatusWatch {
-    pub(crate) fn new(status: &watch::Receiver<Status>) -> Self {
-        Self(status.resubscribe())
-    }
-
     /// The status now.
     pub fn current(&self) -> Status {
         self.0.borrow().clone()
@@ -99,7 +97,7 @@ impl StatusWatch {
 
 /// Where a subscription's tasks write its status.
 #[derive(Clone, Default)]
-pub(crate) struct StatusSender(watch::Sender<Status>, Arc<OnceLock<HealthMeter>>);
+pub(crate) struct StatusSender(latest::Sender<Status>, Arc<OnceLock<HealthMeter>>);
 
 impl StatusSender {
     /// Reports the shards that are added from now on as metrics too.
@@ -111,10 +109,6 @@ impl StatusSender {
         if let Some(meter) = self.1.get() {
             meter.show(Some(shard), status.shards.get(&shard).filter(|_| !status.closed));
         }
-    }
-
-    pub(crate) fn sender(&self) -> watch::Sender<Status> {
-        self.0.clone()
     }
 
     pub(crate) fn watch(&self) -> StatusWatch {
@@ -146,6 +140,16 @@ impl StatusSender {
             false
         });
         changed
+    }
+
+    /// Shows the status of a recipe, which makes it from that of its subscription.
+    pub(crate) fn publish(&self, new: Status) {
+        let states = |status: &Status| -> Vec<_> {
+            status.shards.iter().map(|(&id, it)| (id, it.state, it.unchecked)).collect()
+        };
+        self.0.send_if_modified(|old| {
+            !old.closed && states(&std::mem::replace(old, new)) != states(old)
+        });
     }
 
     pub(crate) fn announce(&self) {

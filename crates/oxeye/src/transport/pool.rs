@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex};
 use http::header::{AUTHORIZATION, CONTENT_TYPE, TE, USER_AGENT};
 use http::uri::{Authority, PathAndQuery, Scheme};
 use http::{HeaderMap, HeaderValue, Request, Uri};
+use oxeye_proto::latest;
 
 use oxeye_proto::method::Method;
 
@@ -15,7 +16,7 @@ use super::address::parse_seeds;
 use super::connection::{Connection, Slot};
 use super::options::MAX_CONNECTIONS;
 use super::{Address, Call, Options};
-use crate::runtime::{Randomness, Tasks, Throttle, Worker, lock, watch};
+use crate::runtime::{Randomness, Tasks, Throttle, Worker, lock};
 use crate::types::{Error, ErrorKind, Result};
 
 /// How many nodes are remembered, with their health, before those out of use are dropped.
@@ -45,11 +46,11 @@ pub(super) struct Node {
     authority: Authority,
     connections: Mutex<Vec<Connection>>,
     dial: Mutex<Option<Dial>>,
-    healthy: watch::Sender<bool>,
+    healthy: latest::Sender<bool>,
 }
 
 /// A dial that is under way, and then its outcome.
-type Dial = watch::Receiver<Option<Result<Connection>>>;
+type Dial = latest::Receiver<Option<Result<Connection>>>;
 
 impl Pool {
     pub(crate) fn new(options: Options, tasks: Tasks) -> Result<Self> {
@@ -191,7 +192,7 @@ impl Pool {
             authority: authority.parse().expect("addresses are checked when they are parsed"),
             connections: Mutex::default(),
             dial: Mutex::default(),
-            healthy: watch::Sender::new(true),
+            healthy: latest::Sender::new(true),
         });
         nodes.insert(address.clone(), node.clone());
         node
@@ -233,7 +234,7 @@ impl Pool {
                 "all {MAX_CONNECTIONS} connections to the node hold as many calls as it allows"
             )));
         }
-        let (report, dial) = watch::channel(None);
+        let (report, dial) = latest::channel(None);
         *running = Some(dial.clone());
         drop(running);
         let (pool, node) = (self.clone(), node.clone());

@@ -7,10 +7,11 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use http::HeaderValue;
+use oxeye_proto::latest;
 use tokio::time::{Instant, sleep_until};
 
 use super::file;
-use crate::runtime::{BoxFuture, lock, or_pending, watch};
+use crate::runtime::{BoxFuture, lock, or_pending};
 use crate::types::{Error, ErrorKind, Result};
 
 /// How long a token file's content is used before the file is read again.
@@ -42,7 +43,7 @@ enum Source {
 
 struct Blocking {
     provider: Box<dyn Fn() -> Result<String, String> + Send + Sync>,
-    state: watch::Sender<Provided>,
+    state: latest::Sender<Provided>,
 }
 
 #[derive(Default)]

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
+use oxeye_proto::latest;
 use tokio::sync::mpsc;
 use tokio::task::coop::consume_budget;
 use tokio::time::{Instant, MissedTickBehavior, interval, sleep};
@@ -18,8 +19,9 @@ use super::{Published, Snapshot};
 use crate::cluster::Cluster;
 use crate::recipes::monitor;
 use crate::recipes::retry::severity;
-use crate::runtime::{BoxFuture, warn_throttled, watch};
-use crate::types::{Error, ErrorKind, Event, Health, Key, KeyOrder, Result, Shard, State, Status};
+use crate::runtime::{BoxFuture, warn_throttled};
+use crate::stream::StatusSender;
+use crate::types::{Error, ErrorKind, Event, Health, Key, KeyOrder, Result, Shard, State};
 use crate::watch::Notifications;
 
 /// How often the times and counters of the status are brought up to date.
@@ -35,15 +37,16 @@ pub(super) struct Request {
 
 /// What the mirror's handles read. Dropping it tells them that the mirror has ended.
 pub(super) struct Publisher {
-    pub(super) copy: watch::Sender<Published>,
-    pub(super) status: watch::Sender<Status>,
+    pub(super) copy: latest::Sender<Published>,
+    pub(super) status: StatusSender,
     pub(super) cluster: Arc<Cluster>,
 }
 
 impl Publisher {
     fn end(&self, error: Error) {
-        let error = monitor::failure(&self.cluster, error.clone()).unwrap_or(error);
-        monitor::close(&self.status, &self.cluster, &error);
+        let failure = monitor::failure(&self.cluster, error.clone());
+        self.status.close(failure.clone());
+        let error = failure.unwrap_or(error);
         if !matches!(*self.copy.borrow(), Some(Err(_))) {
             self.copy.send_replace(Some(Err(error)));
         }
@@ -365,6 +368,6 @@ impl Follower {
                 None => {}
             }
         }
-        self.publisher.status.send_if_modified(|old| monitor::replace(old, status));
+        self.publisher.status.publish(status);
     }
 }

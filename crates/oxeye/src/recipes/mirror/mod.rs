@@ -17,6 +17,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Instant;
 
+use oxeye_proto::latest;
 use tokio::sync::{mpsc, oneshot};
 
 pub use changes::{Change, Changes};
@@ -24,8 +25,8 @@ use follower::{Follower, Publisher, Request};
 use round::Source;
 
 use crate::recipes::Recipes;
-use crate::runtime::{KeepAlive, Task, Tasks, watch};
-use crate::stream::StatusWatch;
+use crate::runtime::{KeepAlive, Task, Tasks};
+use crate::stream::{StatusSender, StatusWatch};
 use crate::types::{Error, Key, PutResult, Record, Result, Status};
 use crate::watch::Subscribe;
 
@@ -47,13 +48,13 @@ impl Recipes {
         let (cluster, order) = (self.cluster.clone(), self.cluster.key_order().await?);
         let request = Subscribe { prefix: prefix.clone(), ..Subscribe::default() };
         let events = self.watches.clone().notifications(request, KeepAlive::default()).await?;
-        let ((copy_in, copy), (status_in, status)) =
-            (watch::channel(None), watch::channel(Status::default()));
+        let ((copy_in, copy), status) = (latest::channel(None), StatusSender::default());
         let (requests, inbox) = mpsc::channel(REQUESTS);
         let (subscription, staged) = (events.watch_status(), Default::default());
         let source =
             Source { recipes: self, prefix: prefix.clone(), subscription, max_bytes, staged };
-        let publisher = Publisher { copy: copy_in, status: status_in, cluster: cluster.clone() };
+        let publisher =
+            Publisher { copy: copy_in, status: status.clone(), cluster: cluster.clone() };
         let follower = Follower::new(source, events, order, publisher, inbox);
         let (task, tasks) = (cluster.tasks.spawn_abortable(follower.run()), cluster.tasks.clone());
         let handle =
@@ -93,8 +94,8 @@ pub struct Mirror(Arc<Handle>);
 
 struct Handle {
     prefix: Key,
-    copy: watch::Receiver<Published>,
-    status: watch::Receiver<Status>,
+    copy: latest::Receiver<Published>,
+    status: StatusSender,
     requests: mpsc::Sender<Request>,
     task: Task,
     tasks: Tasks,
@@ -189,18 +190,18 @@ impl Mirror {
     /// The copy's health on each shard. One that is being read again is
     /// [`Recovering`](crate::State::Recovering). Times and counters are up to a second old.
     pub fn status(&self) -> Status {
-        self.0.status.borrow().clone()
+        self.0.status.current()
     }
 
     /// A handle that awaits changes of the [`status`](Self::status).
     pub fn watch_status(&self) -> StatusWatch {
-        StatusWatch::new(&self.0.status)
+        self.0.status.watch()
     }
 
     /// When the whole copy was last known to be current. There is no such time while a new shard
     /// has not been reached.
     pub fn confirmed_at(&self) -> Option<Instant> {
-        self.0.status.borrow().shards.values().map(|health| health.confirmed_at).min()?
+        self.status().shards.values().map(|health| health.confirmed_at).min()?
     }
 
     /// Ends the mirror, for every clone.

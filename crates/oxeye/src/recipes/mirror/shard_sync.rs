@@ -8,6 +8,7 @@ use tokio::time::Instant;
 
 use super::backlog::Backlog;
 use super::unconfirmed::UnconfirmedReads;
+use crate::recipes::monitor::RequestTrouble;
 use crate::runtime::RetryPolicy;
 use crate::types::{Error, ErrorKind, Health, Key, KeyOrder, Shard, State};
 
@@ -22,9 +23,7 @@ pub(super) struct ShardSync {
     round: Option<Round>,
     unconfirmed: UnconfirmedReads,
     pub(super) backoff: RetryPolicy,
-    troubled_since: Option<Instant>,
-    last_error: Option<Error>,
-    failures: u64,
+    trouble: RequestTrouble,
 }
 
 struct Round {
@@ -49,9 +48,7 @@ impl ShardSync {
             round: None,
             unconfirmed: UnconfirmedReads::default(),
             backoff,
-            troubled_since: None,
-            last_error: None,
-            failures: 0,
+            trouble: RequestTrouble::default(),
         };
         sync.backlog().add_everything();
         sync
@@ -88,7 +85,7 @@ impl ShardSync {
         let (since, everything) = (self.backlog_since.take()?, self.backlog.everything);
         let failures = self.unconfirmed.failures();
         self.round = Some(Round { since, everything, failures, overtaken: BTreeSet::new() });
-        let pause = self.troubled_since.map(|_| self.backoff.delay()).unwrap_or_default();
+        let pause = self.trouble.since.map(|_| self.backoff.delay()).unwrap_or_default();
         Some((std::mem::take(&mut self.backlog), pause))
     }
 
@@ -111,7 +108,7 @@ impl ShardSync {
             self.unconfirmed.add(read.clone(), order);
         }
         self.whole |= round.everything;
-        self.troubled_since = None;
+        self.trouble.note(None);
         self.backoff.reset();
 
         round.overtaken
@@ -121,9 +118,8 @@ impl ShardSync {
     pub(super) fn fail(&mut self, unread: Backlog, error: Error, order: KeyOrder) -> bool {
         self.backlog_since = self.round.take().map(|round| round.since);
         self.backlog.merge(unread, order);
-        (self.last_error, self.failures) = (Some(error), self.failures + 1);
-        let is_new = self.troubled_since.is_none();
-        self.troubled_since.get_or_insert_with(Instant::now);
+        let is_new = !self.is_troubled();
+        self.trouble.note(Some(&error));
         is_new
     }
 
@@ -136,7 +132,7 @@ impl ShardSync {
     }
 
     pub(super) fn is_troubled(&self) -> bool {
-        self.troubled_since.is_some()
+        self.trouble.since.is_some()
     }
 
     /// How many of its hashes `shard` owns.
@@ -153,19 +149,11 @@ impl ShardSync {
             health.confirmed_at = health.confirmed_at.map(|at| at.min(since.into_std()));
         }
         let reloads = self.backlog.everything || self.round.as_ref().is_some_and(|r| r.everything);
-        if health.state == State::Live && (reloads || self.is_troubled()) {
+        if health.state == State::Live && reloads {
             health.state = State::Recovering;
         }
-        health.failures += self.failures;
-        if self.is_troubled() || health.last_error.is_none() {
-            health.last_error = self.last_error.clone();
-        }
-        if let Some(since) = self.troubled_since.map(Instant::into_std) {
-            health.troubled_since = Some(health.troubled_since.map_or(since, |at| at.min(since)));
-            // A read fails only after the client has tried it for the whole request timeout.
-            if self.last_error.as_ref().is_some_and(|e| e.kind() != ErrorKind::ShardNotFound) {
-                health.state = State::Unhealthy;
-            }
-        }
+        // A read fails only after the client has tried it for the whole request timeout.
+        let last = self.trouble.last_error.as_ref();
+        self.trouble.show(health, last.is_some_and(|it| it.kind() != ErrorKind::ShardNotFound));
     }
 }

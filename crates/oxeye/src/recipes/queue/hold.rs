@@ -3,6 +3,7 @@
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
+use oxeye_proto::latest;
 use tokio::sync::Notify;
 use tokio::time::timeout;
 use tokio_util::sync::DropGuard;
@@ -12,7 +13,7 @@ use super::entry::{Attempt, Entry};
 use super::watcher::Interest;
 use crate::recipes::cleanup::Cleanup;
 use crate::recipes::retry::severity;
-use crate::runtime::{KeepAlive, lock, watch};
+use crate::runtime::{KeepAlive, lock};
 use crate::session::{Lease, Session};
 use crate::types::{Error, ErrorKind, Result};
 
@@ -21,7 +22,7 @@ pub(in crate::recipes) struct Hold {
     pub(in crate::recipes) token: u64,
     session: Session,
     /// Why it has ended, if not with the session.
-    loss: watch::Sender<Option<Error>>,
+    loss: latest::Sender<Option<Error>>,
     held: Mutex<Option<(Entry, Lease, DropGuard)>>,
     /// Whether it was lost by the time of its release, and the withdrawal of its entry.
     released: OnceLock<(bool, Option<Cleanup>)>,
@@ -36,7 +37,7 @@ impl Hold {
         lease: Lease,
         (notify, interest): (Arc<Notify>, Interest),
     ) -> Self {
-        let (loss, session) = (watch::Sender::default(), entry.attempt.session.clone());
+        let (loss, session) = (latest::Sender::default(), entry.attempt.session.clone());
         let (attempt, watcher, found) =
             (entry.attempt.clone(), entry.watcher.clone(), loss.clone());
         let checks = entry.attempt.queue.recipes.cluster.tasks.spawn_abortable(async move {

@@ -4,13 +4,14 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 
+use oxeye_proto::latest;
 use tokio::sync::Notify;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::Queue;
 use crate::recipes::Recipes;
 use crate::recipes::hints::ChangeHints;
-use crate::runtime::{lock, watch};
+use crate::runtime::lock;
 use crate::types::{Error, Event, Key, Result};
 
 /// A client's watchers, by their queue's prefix.
@@ -22,7 +23,7 @@ pub(super) struct LockWatcher {
     prefix: Key,
     waiters: Arc<Waiters>,
     /// Set when the subscription is open, and again when it fails.
-    state: watch::Receiver<Option<Result<()>>>,
+    state: latest::Receiver<Option<Result<()>>>,
     _stop: DropGuard,
 }
 
@@ -50,7 +51,7 @@ impl LockWatcher {
         {
             return working.clone();
         }
-        let (waiters, (report, state)) = (Arc::<Waiters>::default(), watch::channel(None));
+        let (waiters, (report, state)) = (Arc::<Waiters>::default(), latest::channel(None));
         let (woken, stop) = (waiters.clone(), CancellationToken::new());
         let (prefix, _stop) = (layout.prefix.clone(), stop.clone().drop_guard());
         let watcher = Arc::new(Self { recipes: recipes.clone(), prefix, waiters, state, _stop });
@@ -105,7 +106,7 @@ impl Drop for Interest {
 async fn keep_watch(
     queue: &Queue,
     waiters: &Waiters,
-    report: &watch::Sender<Option<Result<()>>>,
+    report: &latest::Sender<Option<Result<()>>>,
 ) -> Result<std::convert::Infallible> {
     let mut hints = ChangeHints::new(queue.notifications().await?);
     report.send_replace(Some(Ok(())));

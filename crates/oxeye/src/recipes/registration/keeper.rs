@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
+use oxeye_proto::latest;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
@@ -12,9 +13,10 @@ use crate::recipes::hints::ChangeHints;
 use crate::recipes::monitor::{self, Monitor};
 use crate::recipes::{ORPHAN_CHECK, Recipes};
 use crate::requests::{Reply, request};
-use crate::runtime::{lock, watch};
+use crate::runtime::lock;
 use crate::session::{ForeignSession, Session};
-use crate::types::{Error, ErrorKind, Key, Record, Result, Status, Value};
+use crate::stream::StatusSender;
+use crate::types::{Error, ErrorKind, Key, Record, Result, Value};
 use crate::watch::Notifications;
 
 pub(super) struct Keeper {
@@ -24,8 +26,8 @@ pub(super) struct Keeper {
     share: Share,
     /// The session of the last put that was answered, and those of the puts since.
     sessions: Mutex<Vec<Session>>,
-    report: watch::Sender<Report>,
-    status: watch::Sender<Status>,
+    report: latest::Sender<Report>,
+    status: StatusSender,
 }
 
 impl Keeper {
@@ -35,8 +37,8 @@ impl Keeper {
         Self { recipes, key, value, share, sessions, report, status }
     }
 
-    pub(super) fn subscribe(&self) -> (watch::Receiver<Report>, watch::Receiver<Status>) {
-        (self.report.subscribe(), self.status.subscribe())
+    pub(super) fn subscribe(&self) -> (latest::Receiver<Report>, StatusSender) {
+        (self.report.subscribe(), self.status.clone())
     }
 
     pub(super) async fn run(
@@ -60,7 +62,7 @@ impl Keeper {
             Err(error) => Some(error),
         };
         let ending = ending.unwrap_or_else(Error::closed);
-        monitor::close(&self.status, &self.recipes.cluster, &ending);
+        self.status.close(monitor::failure(&self.recipes.cluster, ending.clone()));
         self.report.send_replace(Some(Err(ending)));
         drop(hints);
         let last = lock(&self.sessions).last().cloned();
@@ -213,6 +215,6 @@ impl Keeper {
 
 impl Drop for Keeper {
     fn drop(&mut self) {
-        monitor::close(&self.status, &self.recipes.cluster, &Error::closed());
+        self.status.close(self.recipes.cluster.tasks.failure());
     }
 }

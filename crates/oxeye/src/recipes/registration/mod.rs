@@ -7,6 +7,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use keeper::Keeper;
+use oxeye_proto::latest;
 pub(super) use slots::Slots;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
@@ -14,9 +15,9 @@ use super::cleanup::Cleanup;
 use super::monitor;
 use crate::cluster::Cluster;
 use crate::recipes::Recipes;
-use crate::runtime::{KeepAlive, watch};
+use crate::runtime::KeepAlive;
 use crate::session::Session;
-use crate::stream::StatusWatch;
+use crate::stream::{StatusSender, StatusWatch};
 use crate::types::{Error, Key, Result, Status, Value};
 
 impl Recipes {
@@ -90,8 +91,8 @@ type Report = Option<Result<State>>;
 /// ```
 #[must_use = "dropping a registration deletes its record"]
 pub struct Registration {
-    state: watch::Receiver<Report>,
-    status: watch::Receiver<Status>,
+    state: latest::Receiver<Report>,
+    status: StatusSender,
     told: u64,
     cleanup: Cleanup,
     stop: CancellationToken,
@@ -111,12 +112,12 @@ impl Registration {
 
     /// The health of the subscription and of the requests that keep the record there.
     pub fn status(&self) -> Status {
-        self.status.borrow().clone()
+        self.status.current()
     }
 
     /// A handle that awaits changes of the [`status`](Self::status).
     pub fn watch_status(&self) -> StatusWatch {
-        StatusWatch::new(&self.status)
+        self.status.watch()
     }
 
     /// The next event, or `None` once the client is closed. A reader that falls behind hears only

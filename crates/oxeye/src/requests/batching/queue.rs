@@ -6,13 +6,14 @@ use std::pin::Pin;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use oxeye_proto::latest;
 use tokio::sync::Notify;
 use tokio::time::{Instant, Sleep, sleep};
 
 use super::dispatch::Inbox;
 use super::{Dispatcher, Job};
 use crate::cluster::{Cluster, LeaderResolver, Place, Routing, ShardKey};
-use crate::runtime::{BoxFuture, RetryPolicy, lock, or_pending, watch};
+use crate::runtime::{BoxFuture, RetryPolicy, lock, or_pending};
 use crate::transport::Address;
 use crate::types::Error;
 
@@ -27,7 +28,7 @@ pub(crate) struct Queue<J: Job> {
     pub(crate) resolver: LeaderResolver,
     inbox: Arc<Inbox<J>>,
     jobs: VecDeque<J>,
-    routing: watch::Receiver<Routing>,
+    routing: latest::Receiver<Routing>,
     backoff: RetryPolicy,
     /// The wait after a failure.
     rest: Option<BoxFuture<()>>,

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::{HeaderMap, HeaderValue};
+use oxeye_proto::latest;
 use oxeye_proto::method::{Method, NAMESPACE_HEADER, SHARD_HEADER};
 use oxeye_proto::refusal::Reason;
 use tokio::time::{Instant, sleep, sleep_until};
@@ -17,7 +18,7 @@ use super::sequence_check::Checked;
 use crate::cluster::{Place, Written, direct};
 use crate::requests::batching::{Job, Queue, Wake};
 use crate::requests::prefetch::{LEAD, prefetch};
-use crate::runtime::{BoxFuture, SentBatch, or_pending, watch};
+use crate::runtime::{BoxFuture, SentBatch, or_pending};
 use crate::session::Session;
 use crate::transport::{Address, Call};
 use crate::types::{Error, ErrorKind, Key, Result};
@@ -46,7 +47,7 @@ struct Batcher {
     sequences: Checked,
     /// They hold for the open stream.
     verdicts: Verdicts,
-    written: watch::Sender<Written>,
+    written: latest::Sender<Written>,
 }
 
 struct Stream {

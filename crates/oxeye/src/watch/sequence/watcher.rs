@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
+use oxeye_proto::latest;
 
 use oxeye_proto::hash::HashRange;
 use oxeye_proto::messages::{
@@ -17,7 +18,7 @@ use super::SequenceUpdate;
 use super::announcements::{Announcements, Reading};
 use super::progress::{Entry, Progress};
 use crate::cluster::{Cluster, LeaderResolver, ShardKey, Written, successors};
-use crate::runtime::{BoxFuture, Severity, or_pending, watch, within};
+use crate::runtime::{BoxFuture, Severity, or_pending, within};
 use crate::stream::{
     Cue, Ending, Liveness, Opening, PROBE_TIMEOUT, Probe, Signal, Source, UpdateQueue, drive,
     follow, subscription_severity,
@@ -35,7 +36,7 @@ struct SequenceWatcher {
     queue: Arc<UpdateQueue<SequenceUpdate>>,
     progress: Progress,
     liveness: Liveness,
-    written: watch::Receiver<Written>,
+    written: latest::Receiver<Written>,
     was_live: bool,
     troubled: bool,
 }

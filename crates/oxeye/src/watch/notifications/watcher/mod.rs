@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use oxeye_proto::frame;
+use oxeye_proto::latest;
 use oxeye_proto::messages::NotificationsRequest;
 use oxeye_proto::method::Method;
 use tokio::time::{Instant, sleep_until};
@@ -21,7 +22,7 @@ use super::cursor::Start;
 use super::prober::{Finding, Rights, ShardProber};
 use super::queue::{Fill, QueuedBatch};
 use crate::cluster::{Cluster, LeaderResolver, Written, successors};
-use crate::runtime::{Severity, warn_throttled, watch};
+use crate::runtime::{Severity, warn_throttled};
 use crate::stream::{Ending, Liveness, Opening, Signal, Source, drive, subscription_severity};
 use crate::transport::{Address, Call};
 use crate::types::{Error, ErrorKind, GapReason, Result};
@@ -54,7 +55,7 @@ struct ShardWatcher {
     rights: Rights,
     confirmation: Option<Confirmation>,
     liveness: Liveness,
-    written: watch::Receiver<Written>,
+    written: latest::Receiver<Written>,
     last_version_id: Option<i64>,
     chosen_version_id: Option<i64>,
     /// From when on a check is the open call's last.

@@ -26,37 +26,48 @@ impl<T> Shared<T> {
     }
 }
 
+/// The end that changes the value. The channel closes with its last clone.
 #[derive(Debug)]
-pub(crate) struct Sender<T>(Arc<Shared<T>>);
+pub struct Sender<T>(Arc<Shared<T>>);
 
+/// The end that awaits changes.
 #[derive(Debug)]
-pub(crate) struct Receiver<T> {
+pub struct Receiver<T> {
     shared: Arc<Shared<T>>,
     seen: u64,
 }
 
-pub(crate) fn channel<T>(value: T) -> (Sender<T>, Receiver<T>) {
+/// Both ends of a new channel.
+pub fn channel<T>(value: T) -> (Sender<T>, Receiver<T>) {
     let sender = Sender::new(value);
     let receiver = sender.subscribe();
     (sender, receiver)
 }
 
 impl<T> Sender<T> {
-    pub(crate) fn new(value: T) -> Self {
+    /// A channel without receivers.
+    pub fn new(value: T) -> Self {
         let (version, changed, fork) = Default::default();
         Self(Arc::new(Shared { value: value.into(), version, senders: 1.into(), changed, fork }))
     }
 
-    pub(crate) fn subscribe(&self) -> Receiver<T> {
+    /// A receiver that has seen the present value.
+    pub fn subscribe(&self) -> Receiver<T> {
         Receiver { shared: self.0.clone(), seen: self.0.version.load(SeqCst) }
     }
 
-    pub(crate) fn borrow(&self) -> RwLockReadGuard<'_, T> {
+    /// The value. Senders wait while it is borrowed.
+    pub fn borrow(&self) -> RwLockReadGuard<'_, T> {
         self.0.read()
     }
 
+    /// Whether there is a receiver.
+    pub fn has_receivers(&self) -> bool {
+        Arc::strong_count(&self.0) > self.0.senders.load(SeqCst)
+    }
+
     /// Wakes the receivers if `modify` returns true, and returns that.
-    pub(crate) fn send_if_modified(&self, modify: impl FnOnce(&mut T) -> bool) -> bool {
+    pub fn send_if_modified(&self, modify: impl FnOnce(&mut T) -> bool) -> bool {
         let mut value = self.0.value.write().unwrap_or_else(PoisonError::into_inner);
         let is_modified = modify(&mut value);
         self.0.version.fetch_add(is_modified.into(), SeqCst);
@@ -64,45 +75,44 @@ impl<T> Sender<T> {
         is_modified.then(|| self.0.changed.notify_waiters()).is_some()
     }
 
-    pub(crate) fn send_modify(&self, modify: impl FnOnce(&mut T)) {
+    /// Changes the value, and wakes the receivers.
+    pub fn send_modify(&self, modify: impl FnOnce(&mut T)) {
         self.send_if_modified(|value| (modify(value), true).1);
     }
 
     /// The old value is dropped after the lock.
-    pub(crate) fn send_replace(&self, mut value: T) {
+    pub fn send_replace(&self, mut value: T) {
         self.send_modify(|held| std::mem::swap(held, &mut value));
     }
 }
 
 impl<T> Sender<Option<T>> {
     /// Sends `value` unless there is one.
-    pub(crate) fn set(&self, value: T) {
+    pub fn set(&self, value: T) {
         self.send_if_modified(|held| held.is_none() && held.replace(value).is_none());
     }
 }
 
 impl<T> Receiver<T> {
-    pub(crate) fn borrow(&self) -> RwLockReadGuard<'_, T> {
+    /// The value. Senders wait while it is borrowed.
+    pub fn borrow(&self) -> RwLockReadGuard<'_, T> {
         self.shared.read()
     }
 
-    pub(crate) fn borrow_and_update(&mut self) -> RwLockReadGuard<'_, T> {
+    /// The value, which then counts as seen.
+    pub fn borrow_and_update(&mut self) -> RwLockReadGuard<'_, T> {
         let value = self.shared.read();
         self.seen = self.shared.version.load(SeqCst);
         value
     }
 
-    pub(crate) fn has_changed(&self) -> bool {
+    /// Whether there is a value that it has not seen.
+    pub fn has_changed(&self) -> bool {
         self.seen != self.shared.version.load(SeqCst)
     }
 
-    /// Another receiver, which has seen the present value.
-    pub(crate) fn resubscribe(&self) -> Self {
-        Self { shared: self.shared.clone(), seen: self.shared.version.load(SeqCst) }
-    }
-
     /// Waits for a value that it has not seen. It is `None` once none can come.
-    pub(crate) async fn changed(&mut self) -> Option<()> {
+    pub async fn changed(&mut self) -> Option<()> {
         while !self.shared.fork.clone().detected_fork() {
             let changed = self.shared.changed.notified();
             let is_closed = self.shared.senders.load(SeqCst) == 0;
@@ -118,7 +128,7 @@ impl<T> Receiver<T> {
     }
 
     /// Waits until `pick` finds something in the value, which is tried now and after each change.
-    pub(crate) async fn find<U>(&mut self, mut pick: impl FnMut(&T) -> Option<U>) -> Option<U> {
+    pub async fn find<U>(&mut self, mut pick: impl FnMut(&T) -> Option<U>) -> Option<U> {
         loop {
             if let Some(found) = pick(&self.borrow_and_update()) {
                 return Some(found);
@@ -127,7 +137,8 @@ impl<T> Receiver<T> {
         }
     }
 
-    pub(crate) async fn wait_for(&mut self, mut holds: impl FnMut(&T) -> bool) -> Option<()> {
+    /// The same, until `holds` is true.
+    pub async fn wait_for(&mut self, mut holds: impl FnMut(&T) -> bool) -> Option<()> {
         self.find(|value| holds(value).then_some(())).await
     }
 }
