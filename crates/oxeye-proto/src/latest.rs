@@ -106,6 +106,11 @@ impl<T> Receiver<T> {
         value
     }
 
+    /// Whether this is the child of a fork, in which the value changes no more.
+    pub fn is_forked(&self) -> bool {
+        self.shared.fork.clone().detected_fork()
+    }
+
     /// Whether there is a value that it has not seen.
     pub fn has_changed(&self) -> bool {
         self.seen != self.shared.version.load(SeqCst)
@@ -113,7 +118,7 @@ impl<T> Receiver<T> {
 
     /// Waits for a value that it has not seen. It is `None` once none can come.
     pub async fn changed(&mut self) -> Option<()> {
-        while !self.shared.fork.clone().detected_fork() {
+        while !self.is_forked() {
             let changed = self.shared.changed.notified();
             let is_closed = self.shared.senders.load(SeqCst) == 0;
             let version = self.shared.version.load(SeqCst);

@@ -170,6 +170,7 @@ pub struct ReadResponse {
     pub gets: Vec<GetResponse>,
 }
 
+/// The client writes its users' gets by hand, in `Query::encode`, so a new field goes there too.
 #[derive(Clone, PartialEq, Message)]
 pub struct GetRequest {
     #[prost(bytes = "bytes", tag = 1)]

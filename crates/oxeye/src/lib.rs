@@ -31,7 +31,7 @@
 //! | `serde` | off | `Serialize` and `Deserialize` for events, records and cursors |
 //! | `otel` | off | Metrics, with OpenTelemetry |
 
-// The layers. `docs/architecture.md` has their order, in which none imports a later one.
+// The layers. `docs/architecture.md` has their order, in which none imports a higher one.
 mod api;
 mod cluster;
 mod recipes;

@@ -38,7 +38,7 @@ struct Line {
 #[derive(Subcommand)]
 enum Command {
     #[command(flatten)]
-    Records(records::Command),
+    Records(Box<records::Command>),
     /// Print the shards, with their hash ranges and leaders
     Shards,
     /// Leave the shell

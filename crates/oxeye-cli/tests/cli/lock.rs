@@ -114,14 +114,15 @@ async fn the_commands_children_get_the_grace_too() {
 #[tokio::test]
 async fn whoever_is_killed_or_stopped_nothing_runs_on_beside_the_next_holder() {
     let (_server, shell) = stage(1).await;
-    let victims: [fn(Pid, Pid) -> rustix::io::Result<()>; 5] = [
+    type Hit = fn(Pid, Pid) -> rustix::io::Result<()>;
+    let victims: [Hit; 5] = [
         |holder, _| kill_process(holder, Signal::KILL),
         |holder, _| kill_process_group(holder, Signal::KILL),
         |holder, _| kill_process(holder, Signal::STOP),
         |holder, _| kill_process_group(holder, Signal::STOP),
         |_, guard| kill_process(guard, Signal::KILL),
     ];
-    let trial = async |(name, hit): (usize, fn(Pid, Pid) -> rustix::io::Result<()>)| {
+    let trial = async |(name, hit): (usize, Hit)| {
         // The file's lock lasts for as long as any of the job's processes does.
         let script = format!("exec 9>{name}; flock 9; {STUBBORN_JOB}");
         let mut command = shell.command(&format!("lock {name} --session-timeout 3s -- sh -c"));

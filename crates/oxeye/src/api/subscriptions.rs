@@ -42,7 +42,7 @@ impl NotificationsBuilder {
     }
 
     /// Follows only this shard, and after a split its children. It fails if the shard is gone
-    /// already, unless the cursor has a position in it.
+    /// already, unless it resumes a cursor of such a subscription.
     pub fn shard(mut self, id: i64) -> Self {
         self.request.target = Target::Shard(id);
         self

@@ -20,8 +20,8 @@ impl Recipes {
     }
 }
 
-/// An election, from [`Client::election`](crate::Client::election). Candidates lead one at a time, in the order in which
-/// they came.
+/// An election, from [`Client::election`](crate::Client::election). Candidates lead one at a time,
+/// in the order in which they came.
 ///
 /// ```
 /// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
@@ -76,8 +76,8 @@ impl Leaders {
 }
 
 impl Election {
-    /// Waits until this candidate leads. Like [`Client::lock`](crate::Client::lock) it waits through outages, and
-    /// dropping it withdraws the candidate.
+    /// Waits until this candidate leads. Like [`Client::lock`](crate::Client::lock) it waits
+    /// through outages, and dropping it withdraws the candidate.
     pub async fn campaign(&self, value: impl Into<Value>) -> Result<Leadership> {
         let claim = Claim::new(self.queue.clone(), true, self.keep_alive.clone());
         let won = claim.win(&value.into()).await?;

@@ -1,6 +1,4 @@
-//! What every later layer runs on: task groups, settings, the retry policy and metrics.
-//!
-//! It knows nothing of Oxia.
+//! What every higher layer runs on: task groups, settings, the retry policy and metrics.
 
 mod callbacks;
 mod config;

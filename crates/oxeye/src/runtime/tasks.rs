@@ -52,10 +52,7 @@ impl Tasks {
     /// Fails in the child of a fork. It has none of the tasks, and their locks may be held for ever.
     #[inline]
     pub(crate) fn check_process(&self) -> Result<()> {
-        match self.failure.is_forked() {
-            true => Err(died("it was made before this process was forked; make a new one here")),
-            false => Ok(()),
-        }
+        if self.failure.is_forked() { Err(Error::forked()) } else { Ok(()) }
     }
 
     pub(crate) fn runtime(&self) -> &Handle {

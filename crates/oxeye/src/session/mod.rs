@@ -48,7 +48,8 @@ pub struct SessionLoss {
     pub cause: Error,
 }
 
-/// The stream from [`Client::session_losses`](crate::Client::session_losses). A reader that falls behind finds the last 4,096.
+/// The stream from [`Client::session_losses`](crate::Client::session_losses). A reader that falls
+/// behind finds the last 4,096.
 pub type SessionLosses = Updates<SessionLoss>;
 
 /// A client's sessions: at most one that is alive for each shard.

@@ -61,8 +61,10 @@ pub(crate) trait Source: Send {
         first: Option<Bytes>,
     ) -> impl Future<Output = Ending> + Send;
 
+    /// Shows what has happened to a call in the status.
     fn report(&mut self, signal: Signal);
 
+    /// Whether `error` may end the subscription. Users' take [`subscription_severity`].
     fn severity(&self, error: &Error) -> Severity;
 }
 

@@ -143,7 +143,7 @@ where
         };
         let panicked = |_| Err(Error::new(ErrorKind::Closed, "the callback panicked"));
         let outcome = AssertUnwindSafe(deliver).catch_unwind().await.unwrap_or_else(panicked);
-        ended.0.0.status().close(outcome.err());
+        outcome.unwrap_or_else(|failure| ended.0.0.status().fail(failure));
         drop((stream, callback, ended));
     });
     Listener { shared: Arc::new(Shared { control, callback }), stream: PhantomData }

@@ -4,6 +4,8 @@
 //! `probe` the loop that reads one and checks it while it is quiet. `renewal` and `liveness` make
 //! their decisions. Items reach the user through a `queue`, and health through the `status`.
 //!
+//! A *check* is the probe that the liveness timer asks for.
+//!
 //! A kind of subscription implements [`Source`] and [`Probe`]. `watch::sequence` is the smallest.
 
 mod driver;

@@ -20,19 +20,18 @@ pub(crate) trait Probe: Send {
     /// When the next probe is due. The kind tells it what messages and findings mean.
     fn liveness(&mut self) -> &mut Liveness;
 
-    /// Asks the server for the truth. `is_due` is false if a [`Cue`] has asked for it.
-    fn probe(&mut self, is_due: bool) -> BoxFuture<Self::Finding>;
+    /// Asks the server for the truth. `is_check` says that the liveness timer wants it, not a [`Cue`].
+    fn probe(&mut self, is_check: bool) -> BoxFuture<Self::Finding>;
 
+    /// Takes what a probe has found. A call that is current is reported as `Signal::Confirmed`.
     fn on_finding(&mut self, finding: Self::Finding) -> Result<Option<Ending>>;
 
     /// Takes a message. It drops the `running` probe if the message makes that pointless.
     fn on_message(
         &mut self,
-        _message: Bytes,
-        _running: &mut Option<BoxFuture<Self::Finding>>,
-    ) -> impl Future<Output = Result<Option<Ending>>> + Send {
-        async { Ok(None) }
-    }
+        message: Bytes,
+        running: &mut Option<BoxFuture<Self::Finding>>,
+    ) -> impl Future<Output = Result<Option<Ending>>> + Send;
 
     /// Waits for whatever else the kind attends to. It is dropped whenever something else happens.
     fn cue(&mut self, is_probing: bool) -> impl Future<Output = Cue> + Send;

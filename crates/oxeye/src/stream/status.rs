@@ -14,6 +14,7 @@ const TOLERANCE: Duration = Duration::from_secs(1);
 /// What happened to a subscription's calls.
 #[derive(Clone, Debug)]
 pub(crate) enum Signal {
+    /// The subscription is current. Opening waits for this from every shard.
     Confirmed {
         offset: Option<i64>,
     },
@@ -65,7 +66,10 @@ pub struct StatusWatch(latest::Receiver<Status>);
 impl StatusWatch {
     /// The status now.
     pub fn current(&self) -> Status {
-        self.0.borrow().clone()
+        match self.0.is_forked() {
+            true => Status { closed: true, failure: Some(Error::forked()), ..Status::default() },
+            false => self.0.borrow().clone(),
+        }
     }
 
     /// One shard's part of the status now, without a copy of the others'.
@@ -87,7 +91,8 @@ impl StatusWatch {
     /// Waits for a status that meets `condition`, which is tried now and after each such change.
     /// It returns `None` if the subscription ends first.
     pub async fn wait_for(&mut self, mut condition: impl FnMut(&Status) -> bool) -> Option<Status> {
-        let mut status = self.0.borrow_and_update().clone();
+        drop(self.0.borrow_and_update());
+        let mut status = self.current();
         while !condition(&status) {
             status = self.changed().await?;
         }
@@ -116,7 +121,7 @@ impl StatusSender {
     }
 
     pub(crate) fn current(&self) -> Status {
-        self.0.borrow().clone()
+        self.watch().current()
     }
 
     pub(crate) fn has_been_live(&self) -> bool {
@@ -181,6 +186,12 @@ impl StatusSender {
             }
             open
         });
+    }
+
+    /// Like [`close`](Self::close), but it also gives one that is closed already its failure.
+    pub(crate) fn fail(&self, failure: Error) {
+        self.close(Some(failure.clone()));
+        self.0.send_if_modified(|it| it.failure.is_none() && it.failure.replace(failure).is_none());
     }
 
     /// Waits until every shard has been confirmed once.

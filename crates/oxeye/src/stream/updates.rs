@@ -34,7 +34,7 @@ struct Handle<T> {
 pub(crate) type UpdateQueue<T> = ConsumerQueue<VecDeque<T>>;
 
 impl<T> UpdateQueue<T> {
-    /// Lets `add` change the waiting items. It keeps their number bounded.
+    /// Lets `add` change the waiting items. It must keep their number bounded.
     pub(crate) fn push(&self, add: impl FnOnce(&mut VecDeque<T>)) {
         self.add(add).1.into_iter().for_each(Waker::wake);
     }

@@ -15,6 +15,7 @@ use tokio::time::sleep;
 use super::address::parse_seeds;
 use super::connection::{Connection, Slot};
 use super::options::MAX_CONNECTIONS;
+use super::token::Provided;
 use super::{Address, Call, Options};
 use crate::runtime::{Randomness, Tasks, Throttle, Worker, lock};
 use crate::types::{Error, ErrorKind, Result};
@@ -32,6 +33,7 @@ pub(crate) struct Pool {
     pub(crate) warnings: Throttle,
     pub(super) options: Options,
     pub(super) tasks: Tasks,
+    provided: latest::Sender<Provided>,
     authority: Option<Arc<str>>,
     leaders: BTreeMap<Arc<str>, Address>,
     /// Whether every connection must use TLS.
@@ -68,6 +70,7 @@ impl Pool {
             namespace,
             randomness: Randomness::new(options.seed),
             warnings: Throttle::default(),
+            provided: latest::Sender::default(),
             tasks,
             authority: options
                 .authority
@@ -171,7 +174,8 @@ impl Pool {
 
     pub(super) async fn authorize(&self, headers: &mut HeaderMap) -> Result<()> {
         if let Some(token) = &self.options.token {
-            let header = Box::pin(self.tasks.foreign("the token provider", token.header()));
+            let header = token.header(&self.provided);
+            let header = Box::pin(self.tasks.foreign("the token provider", header));
             headers.insert(AUTHORIZATION, header.await??);
         }
         Ok(())

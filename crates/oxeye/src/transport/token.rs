@@ -8,10 +8,10 @@ use std::time::Duration;
 
 use http::HeaderValue;
 use oxeye_proto::latest;
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, timeout_at};
 
 use super::file;
-use crate::runtime::{BoxFuture, lock, or_pending};
+use crate::runtime::{BoxFuture, lock};
 use crate::types::{Error, ErrorKind, Result};
 
 /// How long a token file's content is used before the file is read again.
@@ -38,47 +38,46 @@ enum Source {
     Fixed(Result<HeaderValue>),
     File { path: PathBuf, read: Mutex<Option<(Instant, HeaderValue)>> },
     Provider(Box<dyn Fn() -> BoxFuture<Result<String, String>> + Send + Sync>),
-    Blocking(Arc<Blocking>),
+    Blocking(Arc<BlockingProvider>),
 }
 
-struct Blocking {
-    provider: Box<dyn Fn() -> Result<String, String> + Send + Sync>,
-    state: latest::Sender<Provided>,
-}
+type BlockingProvider = dyn Fn() -> Result<String, String> + Send + Sync;
 
+/// What a blocking provider has told one pool. A token outlives runtimes and forks, and this must not.
 #[derive(Default)]
-struct Provided {
+pub(super) struct Provided {
     /// When the call began that is running.
     asked_at: Option<Instant>,
     last: Option<Result<HeaderValue>>,
+    last_good: Option<HeaderValue>,
 }
 
-impl Blocking {
-    async fn header(self: &Arc<Self>) -> Result<HeaderValue> {
-        let (mut state, now) = (self.state.subscribe(), Instant::now());
-        if self
-            .state
-            .send_if_modified(|it| it.asked_at.is_none() && it.asked_at.replace(now).is_none())
-        {
-            let this = self.clone();
-            tokio::task::spawn_blocking(move || {
-                let token = catch_unwind(AssertUnwindSafe(&this.provider));
-                let last = Some(provided(token.unwrap_or_else(|_| Err("it panicked".into()))));
-                this.state.send_replace(Provided { asked_at: None, last });
-            });
-        }
-        let (asked_at, has_token) = {
-            let state = state.borrow();
-            (state.asked_at, matches!(state.last, Some(Ok(_))))
-        };
-        let grace = asked_at.filter(|_| has_token).map(|at| sleep_until(at + PROVIDER_GRACE));
-        tokio::select! {
-            biased;
-            _ = state.wait_for(|it| it.asked_at.is_none() || it.asked_at != asked_at) => {}
-            () = or_pending(grace) => {}
-        }
-        state.borrow().last.clone().unwrap_or_else(|| Err(Error::closed()))
+async fn ask(
+    provider: &Arc<BlockingProvider>,
+    state: &latest::Sender<Provided>,
+) -> Result<HeaderValue> {
+    let now = Instant::now();
+    if state.send_if_modified(|it| it.asked_at.is_none() && it.asked_at.replace(now).is_none()) {
+        let (provider, state) = (provider.clone(), state.clone());
+        tokio::task::spawn_blocking(move || {
+            let token = catch_unwind(AssertUnwindSafe(&*provider));
+            let last = provided(token.unwrap_or_else(|_| Err("it panicked".into())));
+            let last_good = last.clone().ok().or_else(|| state.borrow().last_good.clone());
+            state.send_replace(Provided { asked_at: None, last: Some(last), last_good });
+        });
     }
+    let mut state = state.subscribe();
+    let asked_at = state.borrow().asked_at;
+    let last_good = state.borrow().last_good.clone();
+    let answer = state
+        .find(|it| it.last.clone().filter(|_| it.asked_at.is_none() || it.asked_at != asked_at));
+    let answer = match asked_at.zip(last_good) {
+        Some((at, token)) => {
+            timeout_at(at + PROVIDER_GRACE, answer).await.unwrap_or(Some(Ok(token)))
+        }
+        None => answer.await,
+    };
+    answer.unwrap_or_else(|| Err(Error::forked()))
 }
 
 impl Token {
@@ -112,8 +111,8 @@ impl Token {
     pub fn blocking_provider<E: fmt::Display>(
         provider: impl Fn() -> Result<String, E> + Send + Sync + 'static,
     ) -> Self {
-        let provider = Box::new(move || provider().map_err(|error| error.to_string()));
-        Self(Arc::new(Source::Blocking(Arc::new(Blocking { provider, state: Default::default() }))))
+        let provider = move || provider().map_err(|error| error.to_string());
+        Self(Arc::new(Source::Blocking(Arc::new(provider))))
     }
 
     /// Reports a token that can never work, before anything is dialled.
@@ -126,7 +125,7 @@ impl Token {
     }
 
     /// The value of the `authorization` header.
-    pub(super) async fn header(&self) -> Result<HeaderValue> {
+    pub(super) async fn header(&self, state: &latest::Sender<Provided>) -> Result<HeaderValue> {
         match &*self.0 {
             Source::Fixed(header) => header.clone(),
             Source::File { path, read } => {
@@ -143,7 +142,7 @@ impl Token {
                 Ok(header)
             }
             Source::Provider(provider) => provided(provider().await),
-            Source::Blocking(provider) => provider.header().await,
+            Source::Blocking(provider) => ask(provider, state).await,
         }
     }
 }

@@ -234,6 +234,11 @@ impl Error {
         Self::new(ErrorKind::Closed, "the client is closed")
     }
 
+    pub(crate) fn forked() -> Self {
+        let why = "the client was made before this process was forked; make a new one here";
+        Self::new(ErrorKind::Closed, why)
+    }
+
     pub(crate) fn timeout(after: std::time::Duration, cause: Option<Self>) -> Self {
         let error = Self::new(ErrorKind::Timeout, format_args!("no answer within {after:?}"));
         match cause {

@@ -41,7 +41,7 @@ pub struct Health {
     /// How many calls and checks have failed.
     pub failures: u64,
     /// How many gaps were raised because nothing was left to prove the history whole: those with
-    /// the reason [`Trimmed`](GapReason::Trimmed) or [`Unproved`](GapReason::Unproved).
+    /// the reason [`Trimmed`](crate::GapReason::Trimmed) or [`Unproved`](crate::GapReason::Unproved).
     pub assumptions: u64,
     /// Set while the server refuses or hides its internal keys. Silence and loss are then found
     /// through further notification calls, which can prove less, so gaps are more frequent.

@@ -142,11 +142,12 @@ fn a_timed_wait_keeps_its_place_and_is_taken_up_again() {
 #[test]
 fn a_provider_that_blocks_holds_up_no_call() {
     let server = Remote::start(Server::builder().auth_token("secret"));
-    let (release, blocked) = mpsc::channel::<()>();
-    release.send(()).unwrap();
+    let (release, blocked) = mpsc::channel();
+    // It answers, fails once, and then blocks.
+    release.send(Ok("secret".into())).unwrap();
+    release.send(Err("busy")).unwrap();
     let blocked = Mutex::new(blocked);
-    let provider =
-        move || blocked.try_lock().expect("one at a time").recv().map(|()| "secret".into());
+    let provider = move || blocked.try_lock().expect("one at a time").recv().unwrap_or(Err("gone"));
     let client = server.builder().token(Token::blocking_provider(provider));
     let client = client.session_timeout(seconds(2)).connect_blocking().unwrap();
     let guard = client.lock("a").wait().unwrap();
@@ -202,6 +203,7 @@ fn the_child_of_a_fork_gets_errors_and_leaves_its_parents_session_alone() {
     let guard = client.lock("a").wait().unwrap();
     let mirror = client.mirror("/m").wait().unwrap();
     let mut events = client.block_on(client.notifications().prefix("/n")).unwrap().unwrap();
+    let listener = client.shard_updates().listen(drop);
     assert!(in_a_fork(|| {
         let errors = [
             client.put("/a", "v").wait().err(),
@@ -211,6 +213,8 @@ fn the_child_of_a_fork_gets_errors_and_leaves_its_parents_session_alone() {
             block_on(client.try_lock("b")).err(),
             block_on(events.try_next()).err(),
             mirror.get("/m").err(),
+            mirror.status().failure,
+            block_on(oxeye::Listener::closed(&listener)).err(),
             Some(block_on(guard.lost())),
             block_on(guard.close()).err(),
         ];

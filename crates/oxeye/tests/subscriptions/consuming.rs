@@ -5,7 +5,7 @@ use std::io;
 use std::sync::{Arc, Mutex};
 
 use oxeye::{ErrorKind, Event};
-use oxeye_testkit::{Method, simulate};
+use oxeye_testkit::{Method, Split, simulate};
 use tokio::time::sleep;
 
 use crate::support::{Stage, key_on, seconds};
@@ -97,5 +97,41 @@ fn one_shard_is_followed_by_its_id() {
         assert_eq!(keys(events.next_batch().await.unwrap()), [key_on(&client, 1, "/")]);
         let missing = client.notifications().shard(7).await.unwrap_err();
         assert_eq!(missing.kind(), ErrorKind::ShardNotFound);
+    });
+}
+
+#[test]
+fn a_callback_that_fails_during_the_close_is_heard() {
+    simulate(0, async |network| {
+        let stage = Stage::start(&network, 1).await;
+        let client = stage.client().await;
+        let listener = client.notifications().await.unwrap().try_listen(|_, _| async {
+            sleep(seconds(2)).await;
+            Err("not committed")
+        });
+        client.put("/a", "v").await.unwrap();
+        sleep(seconds(1)).await;
+        listener.close().await;
+        assert!(listener.closed().await.unwrap_err().message().ends_with("not committed"));
+    });
+}
+
+#[test]
+fn a_shard_is_resumed_by_its_id_after_its_split() {
+    simulate(0, async |network| {
+        let stage = Stage::start(&network, 2).await;
+        let client = stage.client().await;
+        let (own, other) = (key_on(&client, 0, "/"), key_on(&client, 1, "/"));
+        client.put(&own, "v").await.unwrap();
+        let mut events = client.notifications().shard(0).await.unwrap();
+        stage.server.split(0, Split::Busy { replayed: 1 });
+        while events.cursor().offsets().any(|(shard, _)| shard == 0) {
+            events.next_batch().await.unwrap();
+        }
+        let mut events = client.notifications().shard(0).resume(events.cursor()).await.unwrap();
+        for key in [&other, &own] {
+            client.put(key, "v").await.unwrap();
+        }
+        assert_eq!(keys(events.next_batch().await.unwrap()), [own]);
     });
 }

@@ -73,8 +73,8 @@ impl Client {
     ///
     /// ```
     /// # fn example(client: oxeye::blocking::Client) -> oxeye::Result<()> {
-    /// let (mut lock, slice) = (client.lock("compactor").into_future(), std::time::Duration::from_millis(100));
-    /// let guard = loop {
+    /// let (mut lock, slice) = (client.lock("compactor").into_future(),
+    /// std::time::Duration::from_millis(100)); let guard = loop {
     ///     match client.block_on_timeout(&mut lock, slice)? {
     ///         Some(guard) => break guard?,
     ///         None => println!("still waiting"),

@@ -20,7 +20,8 @@ use crate::types::{Error, ErrorKind, Result, Shard, State};
 /// How many calls of a node that can be reached may fail before `connect` gives it up.
 const OPENING_ATTEMPTS: u32 = 3;
 
-/// The stream from [`Client::shard_updates`](crate::Client::shard_updates). A slow reader gets the newest shards only.
+/// The stream from [`Client::shard_updates`](crate::Client::shard_updates). A slow reader gets the
+/// newest shards only.
 pub type ShardUpdates = Updates<Vec<Shard>>;
 
 /// Keeps the router's map current. It never gives up: a namespace can be created, and a token

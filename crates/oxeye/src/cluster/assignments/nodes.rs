@@ -7,6 +7,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use futures_util::StreamExt;
 use futures_util::future::{select_all, select_ok};
 use futures_util::stream::FuturesUnordered;
@@ -135,6 +136,14 @@ impl Probe for Nodes {
         let is_stuck =
             |map: Arc<ShardMap>| map.lacks_a_leader() || map.leaders().cloned().any(is_down);
         Ok((switched || self.router.current().is_some_and(is_stuck)).then_some(Ending::Moved))
+    }
+
+    async fn on_message(
+        &mut self,
+        _: Bytes,
+        _: &mut Option<BoxFuture<Self::Finding>>,
+    ) -> Result<Option<Ending>> {
+        unreachable!("nodes are followed without a call")
     }
 
     /// After a refusal the call may be muted, so it is renewed. Then the node itself is checked.

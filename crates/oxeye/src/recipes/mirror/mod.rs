@@ -65,8 +65,9 @@ impl Recipes {
     }
 }
 
-/// A local copy of the records under a prefix, from [`Client::mirror`](crate::Client::mirror). Clones are cheap and share
-/// it. It keeps its client alive, and ends when its last clone is dropped.
+/// A local copy of the records under a prefix, from [`Client::mirror`](crate::Client::mirror).
+/// Clones are cheap and share it. It keeps its client alive, and ends when its last clone is
+/// dropped.
 ///
 /// Reads never wait on the network. The copy follows the store through outages, lost history and
 /// splits; while it cannot, reads give what it last knew and the [`status`](Self::status) says so.

@@ -70,8 +70,9 @@ impl State {
 /// Nothing until the first put is answered, and an error after a permanent failure.
 type Report = Option<Result<State>>;
 
-/// A record that stays for as long as this lives, from [`Client::register`](crate::Client::register). It keeps its client
-/// alive, and dropping it deletes the record.
+/// A record that stays for as long as this lives, from
+/// [`Client::register`](crate::Client::register). It keeps its client alive, and dropping it
+/// deletes the record.
 ///
 /// The record is put back after a lost session or a delete. If anybody overwrites it, another
 /// registration of this client too, it is put back once that record is gone. So two owners of one

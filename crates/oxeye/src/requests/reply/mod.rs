@@ -29,7 +29,19 @@ pub(crate) struct Answer {
 ///
 /// Dropping the reply of a write's `send` does not withdraw the write. Dropping that of a plain
 /// `.await` withdraws a write that has not left yet.
-pub struct Reply<T>(Stage<T>, KeepAlive);
+pub struct Reply<T>(Pending<T>);
+
+struct Pending<T> {
+    stage: Stage<T>,
+    keep_alive: KeepAlive,
+}
+
+impl<T> Stage<T> {
+    #[inline]
+    fn reply(self) -> Reply<T> {
+        Reply(Pending { stage: self, keep_alive: KeepAlive::default() })
+    }
+}
 
 enum Stage<T> {
     Queued {
@@ -53,17 +65,17 @@ impl<T: Send + 'static> Reply<T> {
     where
         T: Decode,
     {
-        Self(Stage::Queued { receiver, key, finish }, KeepAlive::default())
+        Stage::Queued { receiver, key, finish }.reply()
     }
 
     pub(crate) fn boxed(future: impl Future<Output = Result<T>> + Send + 'static) -> Self {
-        Self(Stage::Boxed(SyncWrapper::new(Box::pin(future))), KeepAlive::default())
+        Stage::Boxed(SyncWrapper::new(Box::pin(future))).reply()
     }
 
     /// Makes it fit for a user to hold.
     #[inline]
     pub(crate) fn keeping(self, keep_alive: KeepAlive) -> Self {
-        Self(self.0, keep_alive)
+        Self(Pending { keep_alive, ..self.0 })
     }
 
     pub(crate) fn failed(error: Error) -> Self {
@@ -74,7 +86,7 @@ impl<T: Send + 'static> Reply<T> {
 impl Reply<Option<Record>> {
     #[inline]
     pub(crate) fn asked(key: Key, slot: ReplySlot) -> Self {
-        Self(Stage::Asked { slot, key, poll: poll_get }, KeepAlive::default())
+        Stage::Asked { slot, key, poll: poll_get }.reply()
     }
 }
 
@@ -116,7 +128,7 @@ impl<T> Future for Reply<T> {
 
     #[inline]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<T>> {
-        let Self(stage, KeepAlive(owner)) = &mut *self;
+        let Pending { stage, keep_alive: KeepAlive(owner) } = &mut self.0;
         let tasks = owner.as_deref().map(Owner::tasks);
         if let Some(Err(forked)) = tasks.map(Tasks::check_process) {
             // The parent goes on with a write that was queued before the fork.

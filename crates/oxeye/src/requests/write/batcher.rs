@@ -51,7 +51,7 @@ struct Batcher {
 }
 
 struct Stream {
-    call: Call,
+    call: Box<Call>,
     address: Address,
     answered: bool,
     used: bool,
@@ -63,7 +63,7 @@ struct Stream {
 }
 
 enum Done {
-    Opened(Address, Result<Call>),
+    Opened(Address, Result<Box<Call>>),
     Moved,
     Examined(Hazard, Result<Verdict>),
     Session(Result<Session>),
@@ -283,7 +283,7 @@ impl Batcher {
                 opened = open => opened,
                 () = sleep(time_limit) => Err(Error::timeout(time_limit, None)),
             };
-            Done::Opened(address, opened)
+            Done::Opened(address, opened.map(Box::new))
         })
     }
 

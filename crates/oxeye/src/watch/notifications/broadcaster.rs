@@ -159,7 +159,8 @@ impl Broadcaster {
         }
     }
 
-    /// Moves the members of a watcher that stood at `start` on to the shards that have replaced its own.
+    /// Moves the members of a watcher that stood at `start` on to the shards that have replaced its
+    /// own.
     pub(super) fn split(
         &self,
         watches: &Arc<Watches>,

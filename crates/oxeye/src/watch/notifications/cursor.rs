@@ -63,9 +63,15 @@ impl Cursor {
         Self { namespace: namespace.into(), shards: Vec::new() }
     }
 
-    /// The hashes of a shard that it has a position in.
+    /// The hashes of the shard `id`, if it has a position there or only in newer shards, its children.
     pub(super) fn hashes_of(&self, id: i64) -> Option<HashRange> {
-        self.shards.iter().rfind(|(shard, _)| shard.id == id).map(|(shard, _)| shard.hashes)
+        let shards = || self.shards.iter().map(|(shard, _)| *shard);
+        let join =
+            |a: HashRange, b: HashRange| HashRange { min: a.min.min(b.min), max: a.max.max(b.max) };
+        match shards().all(|shard| shard.id > id) {
+            true => shards().map(|shard| shard.hashes).reduce(join),
+            false => shards().rfind(|shard| shard.id == id).map(|shard| shard.hashes),
+        }
     }
 
     /// The shards that no newer one has touched, with their positions.

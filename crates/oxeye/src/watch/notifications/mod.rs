@@ -9,16 +9,16 @@
 
 mod batch;
 mod broadcaster;
+mod consumer;
 mod continuity;
 mod cursor;
 mod filter;
 mod open;
 mod prober;
 mod queue;
-mod stream;
 mod watcher;
 
 pub(super) use broadcaster::Broadcaster;
+pub use consumer::Notifications;
 pub use cursor::Cursor;
 pub use open::Subscribe;
-pub use stream::Notifications;

@@ -54,9 +54,9 @@ impl Watches {
         let hashes = match target {
             Target::Auto => HashRange::ALL,
             Target::PartitionKey(key) => HashRange::point(key_hash(&key)),
-            Target::Shard(id) => match cursor.as_ref().and_then(|cursor| cursor.hashes_of(id)) {
-                Some(hashes) => hashes,
-                None => cluster.shard_map().await?.by_id(id)?.hashes,
+            Target::Shard(id) => match cluster.shard_map().await?.by_id(id) {
+                Ok(shard) => shard.hashes,
+                Err(gone) => cursor.as_ref().and_then(|it| it.hashes_of(id)).ok_or(gone)?,
             },
         };
         let shards = cluster.while_open(cluster.owners(hashes)).await?;

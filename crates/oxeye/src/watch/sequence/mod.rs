@@ -25,8 +25,9 @@ pub enum SequenceUpdate {
     Restarted,
 }
 
-/// The stream from [`Client::sequence_updates`](crate::Client::sequence_updates). It starts with the present highest key, if there
-/// is one. A reader that is 1,024 keys behind skips to the newest.
+/// The stream from [`Client::sequence_updates`](crate::Client::sequence_updates). It starts with
+/// the present highest key, if there is one. A reader that is 1,024 keys behind skips to the
+/// newest.
 pub type SequenceUpdates = Updates<SequenceUpdate>;
 
 impl SequenceUpdates {

@@ -17,8 +17,8 @@ use crate::stream::{Control, Deliver, Listener, StatusSender, StatusWatch, Subsc
 use crate::types::{Error, Event, Result, Status};
 use crate::watch::{Cursor, Watches};
 
-/// A stream of [`Event`]s, from [`Client::notifications`](crate::Client::notifications). It keeps its client alive, and dropping
-/// it cancels the calls that only it needs.
+/// A stream of [`Event`]s, from [`Client::notifications`](crate::Client::notifications). It keeps
+/// its client alive, and dropping it cancels the calls that only it needs.
 ///
 /// Trouble that a retry may mend is never an item: it shows in the [`status`](Self::status). A
 /// permanent failure is the last item, and closing the client ends the stream. A consumer may be as
