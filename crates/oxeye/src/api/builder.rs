@@ -263,7 +263,9 @@ impl ClientBuilder {
         self
     }
 
-    /// Keeps totals of the metrics for [`Client::metrics`], which needs no OpenTelemetry.
+    /// Keeps totals of the metrics for [`Client::metrics`], without OpenTelemetry. Needs the
+    /// `metrics` feature.
+    #[cfg(feature = "metrics")]
     pub fn collect_metrics(mut self) -> Self {
         self.config.collects_metrics = true;
         self

@@ -11,7 +11,7 @@ use crate::api::{
 };
 use crate::cluster::{Cluster, Resources, ShardUpdates, shard_updates};
 use crate::requests::Reply;
-use crate::runtime::{Config, KeepAlive, Metric};
+use crate::runtime::{Config, KeepAlive, Metric, Owner};
 use crate::session::{Session, SessionLosses};
 use crate::types::{Health, Key, KeyOrder, Record, Result, Shard, Value};
 
@@ -23,7 +23,7 @@ use crate::types::{Health, Key, KeyOrder, Record, Result, Shard, Value};
 /// [`Closed`](crate::ErrorKind::Closed) error that names the cause. So they do in the child of a
 /// fork, which has to make a client of its own.
 #[derive(Clone)]
-pub struct Client(Arc<CloseOnDrop>);
+pub struct Client(Arc<Owner>);
 
 impl Client {
     /// Connects with the default options.
@@ -54,7 +54,7 @@ impl Client {
 
     #[inline]
     pub(super) fn parts(&self) -> &Parts {
-        &self.0.0
+        &self.0.client.downcast_ref::<CloseOnDrop>().expect("`Parts::start` made it").0
     }
 
     pub(super) fn cluster(&self) -> &Cluster {
@@ -88,11 +88,13 @@ impl Client {
     ///
     /// Writes to one shard take effect in the order in which they were sent, whether or not their
     /// replies are awaited. A get can overtake a write that has not been answered.
+    #[inline]
     pub fn put(&self, key: impl Into<Key>, value: impl Into<Value>) -> Put {
         self.execute(request::Put::new(key, value))
     }
 
     /// Reads a record. The result is `None` if there is none.
+    #[inline]
     pub fn get(&self, key: impl Into<Key>) -> Get {
         self.execute(request::Get::new(key))
     }

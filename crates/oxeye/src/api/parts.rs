@@ -7,7 +7,7 @@ use tokio_util::sync::CancellationToken;
 use crate::cluster::{Cluster, Resources};
 use crate::recipes::Recipes;
 use crate::requests::Requests;
-use crate::runtime::{Callbacks, Config, Owner, Tasks};
+use crate::runtime::{Callbacks, Config, Owner};
 use crate::session::Sessions;
 use crate::types::Result;
 use crate::watch::Watches;
@@ -23,8 +23,7 @@ pub(super) struct Parts {
     closed: CancellationToken,
 }
 
-/// What a client's handles, streams and replies share. Tasks hold only parts, so they do not keep
-/// the client open.
+/// Tasks hold only parts, and not this, so they do not keep the client open.
 pub(super) struct CloseOnDrop(pub(super) Parts);
 
 impl Drop for CloseOnDrop {
@@ -33,18 +32,8 @@ impl Drop for CloseOnDrop {
     }
 }
 
-impl Owner for CloseOnDrop {
-    fn tasks(&self) -> &Tasks {
-        &self.0.cluster.tasks
-    }
-
-    fn callbacks(&self) -> &Callbacks {
-        &self.0.callbacks
-    }
-}
-
 impl Parts {
-    pub(super) fn start(resources: Arc<Resources>, config: Config) -> Result<CloseOnDrop> {
+    pub(super) fn start(resources: Arc<Resources>, config: Config) -> Result<Owner> {
         let cluster = Cluster::join(&resources, config)?;
         let sessions = Arc::new(Sessions::new(cluster.clone()));
         let watches = Arc::new(Watches::new(cluster.clone()));
@@ -60,7 +49,8 @@ impl Parts {
             closing.await;
             drop(ended);
         });
-        Ok(CloseOnDrop(parts))
+        let (tasks, callbacks) = (parts.cluster.tasks.clone(), parts.callbacks.clone());
+        Ok(Owner { tasks, callbacks, client: Box::new(CloseOnDrop(parts)) })
     }
 
     /// Closing runs in a task, so that it also follows a drop, and ends if its caller is dropped.

@@ -132,8 +132,8 @@ where
 {
     let (control, KeepAlive(owner)) = stream.parts();
     let owner = owner.clone().expect("only users listen");
-    let ended = CloseOnDrop(control.clone(), owner.tasks().clone());
-    let callback = owner.callbacks().spawn(async move {
+    let ended = CloseOnDrop(control.clone(), owner.tasks.clone());
+    let callback = owner.callbacks.spawn(async move {
         let deliver = async {
             while let Some(Ok(item)) = std::future::poll_fn(|cx| stream.poll_item(cx)).await {
                 callback(&stream, item).await?;

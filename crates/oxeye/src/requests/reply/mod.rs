@@ -11,7 +11,7 @@ use std::task::{Context, Poll};
 use bytes::Bytes;
 use sync_wrapper::SyncWrapper;
 
-use crate::runtime::{BoxFuture, KeepAlive, Owner, Tasks, Timer};
+use crate::runtime::{BoxFuture, KeepAlive, Tasks, Timer};
 use crate::types::{Error, ErrorKind, Key, Record, Result};
 
 pub(crate) use buffer::{ReplySlot, ReplyWriter, SLOTS, Span};
@@ -129,7 +129,7 @@ impl<T> Future for Reply<T> {
     #[inline]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<T>> {
         let Pending { stage, keep_alive: KeepAlive(owner) } = &mut self.0;
-        let tasks = owner.as_deref().map(Owner::tasks);
+        let tasks = owner.as_deref().map(|owner| &owner.tasks);
         if let Some(Err(forked)) = tasks.map(Tasks::check_process) {
             // The parent goes on with a write that was queued before the fork.
             let is_queued = matches!(stage, Stage::Queued { .. });

@@ -171,16 +171,22 @@ impl Metrics {
 
     #[inline]
     fn timer(&self, distribution: Distribution, label: (&'static str, Label)) -> Timer {
-        Timer(self.0.as_ref().map(|instruments| {
+        let _running = self.0.as_ref().filter(|_| cfg!(feature = "metrics")).map(|instruments| {
             let (instruments, outcome) = (instruments.clone(), Label::Text("cancelled"));
             Box::new(Running { instruments, distribution, label, outcome, start: Instant::now() })
-        }))
+        });
+        Timer(
+            #[cfg(feature = "metrics")]
+            _running,
+        )
     }
 }
 
 /// Times an operation or a batch. One that is dropped unfinished counts as cancelled.
+///
+/// Every job has one, so without the `metrics` feature it takes no room.
 #[derive(Default)]
-pub(crate) struct Timer(Option<Box<Running>>);
+pub(crate) struct Timer(#[cfg(feature = "metrics")] Option<Box<Running>>);
 
 struct Running {
     instruments: Arc<Instruments>,
@@ -192,8 +198,16 @@ struct Running {
 
 impl Timer {
     #[inline]
+    fn running(&mut self) -> Option<&mut Running> {
+        #[cfg(feature = "metrics")]
+        return self.0.as_deref_mut();
+        #[cfg(not(feature = "metrics"))]
+        None
+    }
+
+    #[inline]
     pub(crate) fn finish(mut self, error: Option<&Error>) {
-        if let Some(running) = self.0.as_mut() {
+        if let Some(running) = self.running() {
             running.outcome = outcome(error);
         }
     }
@@ -201,7 +215,7 @@ impl Timer {
     /// The same, where it takes work to find the `error`. That is done only if it is measured.
     #[inline]
     pub(crate) fn finish_with(mut self, error: impl FnOnce() -> Option<Error>) {
-        if let Some(running) = self.0.as_mut() {
+        if let Some(running) = self.running() {
             running.outcome = outcome(error().as_ref());
         }
     }
