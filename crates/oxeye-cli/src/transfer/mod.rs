@@ -6,6 +6,7 @@ mod format;
 mod import;
 mod input;
 mod item;
+mod moment;
 mod placement;
 mod source;
 mod staging;

@@ -12,6 +12,7 @@ use oxeye::{Client, ErrorKind, Key, Record, Shard};
 use percent_encoding::percent_decode;
 
 use super::item::{Index, Item};
+use super::moment::Moment;
 use crate::options::values::key;
 
 const INTERNAL: &[u8] = b"__oxia/";
@@ -86,30 +87,34 @@ impl Source {
         mut each: impl FnMut(Row) -> Result<()>,
     ) -> Result<()> {
         let scan = self.client.range_scan().shard(shard.id).atomic();
-        let scan = if self.is_oxeye {
+        if self.is_oxeye {
             let [start, end] =
                 ['-', '.'].map(|mark| format!("{RECORDS}{}{mark}", hex(&self.prefix)));
-            scan.include_internal_keys().range(start, end)
-        } else if self.with_indexes {
-            // One call is one snapshot, and the entries come after all records.
-            scan.include_internal_keys().range(&self.prefix, "")
-        } else {
-            scan.range(&self.prefix, "")
-        };
-        let mut rows = scan.await.map_err(|error| self.explain(error))?;
-        while let Some(row) = rows.try_next().await.map_err(|error| self.explain(error))? {
-            if self.is_oxeye {
+            let scan = scan.include_internal_keys().range(start, end);
+            let mut rows = scan.await.map_err(|error| self.explain(error))?;
+            while let Some(row) = rows.try_next().await.map_err(|error| self.explain(error))? {
                 each(Row::Item(self.unpack(row, shard)?))?;
-            } else if let Some((key, index)) =
-                entry(&row.key, &row.value).filter(|it| it.0.starts_with(&self.prefix))
-            {
-                each(Row::Entry(key, index))?;
-            } else if row.key.starts_with(&self.prefix) && !is_internal(&row.key) {
+                tokio::task::consume_budget().await;
+            }
+            return Ok(());
+        }
+        let open = Moment::open(&self.client, shard.id, &self.prefix, self.with_indexes);
+        let mut moment = open.await.map_err(|error| self.explain(error))?;
+        while let Some(row) = moment.next_record().await? {
+            if row.key.starts_with(&self.prefix) && !is_internal(&row.key) {
                 each(Row::Item(Item::new(row, shard)))?;
             }
             tokio::task::consume_budget().await;
         }
-        Ok(())
+        let parse =
+            |row: &Record| entry(&row.key, &row.value).filter(|it| it.0.starts_with(&self.prefix));
+        while let Some((key, index)) =
+            moment.next_entry(parse).await.map_err(|error| self.explain(error))?
+        {
+            each(Row::Entry(key, index))?;
+            tokio::task::consume_budget().await;
+        }
+        Ok(moment.confirm().await?)
     }
 
     /// What [`get`](Self::get) needs for the keys that are `wanted`. On Oxia it reads all entries

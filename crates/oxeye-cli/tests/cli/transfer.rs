@@ -3,6 +3,9 @@
 use std::time::Duration;
 
 use oxeye::Client;
+use oxeye_testkit::internal::CallsExt;
+use oxeye_testkit::internal::proto::internal::notification_key;
+use oxeye_testkit::internal::proto::messages::RangeRequest;
 use oxeye_testkit::{Cut, Method, Proxy, Split, TestServer};
 
 use crate::support::*;
@@ -251,4 +254,53 @@ async fn a_shard_that_is_split_during_an_export_is_read_from_its_children() {
         muted.lift();
     };
     assert_eq!(tokio::join!(shell.json("export"), split).0.len(), 102);
+}
+
+#[tokio::test]
+async fn an_export_from_oxia_scans_no_stored_notification() {
+    for order in [oxeye_testkit::KeyOrder::Hierarchical, oxeye_testkit::KeyOrder::Natural] {
+        let server = TestServer::builder().key_order(order).start().await.unwrap();
+        let (proxy, shell) = as_oxia(&server);
+        let client = shell.client().await;
+        client.put("/a", "v").index("i", "k").await.unwrap();
+        let scans = proxy.calls(Method::RangeScan).internal_keys(true).record::<RangeRequest>();
+        assert_eq!(shell.json("export").await[1]["indexes"][0]["key"], "k");
+        let (order, batch) = (client.key_order().await.unwrap(), notification_key(0));
+        let covers = |RangeRequest { start_inclusive: start, end_exclusive: end, .. }| {
+            order.compare(start, &batch).is_le()
+                && (end.is_empty() || order.compare(&batch, end).is_lt())
+        };
+        assert!(scans.take().into_iter().map(covers).eq([false; 2]));
+    }
+}
+
+#[tokio::test]
+async fn a_record_gets_its_own_index_entries_whichever_scans_it_is_written_between() {
+    let (server, direct) = stage(1).await;
+    let client = direct.client().await;
+    let set = async |value| drop(client.put("/a", value).index("i", value).await.unwrap());
+    // The scans are of entries, of records, of entries and of records. A write follows those given.
+    for (writes, expected) in [(&[0][..], "new"), (&[1], "old"), (&[2], "old"), (&[0, 1], "newer")]
+    {
+        set("old").await;
+        let (proxy, shell) = as_oxia(&server);
+        let scans = proxy.new_calls(Method::RangeScan);
+        let next =
+            |internal| proxy.new_calls(Method::RangeScan).internal_keys(internal).times(1).mute();
+        let write_between = async {
+            let (mut muted, mut values) = (next(false), ["new", "newer"].into_iter());
+            for scan in 0..3 {
+                muted.fired().await;
+                if writes.contains(&scan) {
+                    set(values.next().unwrap()).await;
+                }
+                std::mem::replace(&mut muted, next(scan % 2 == 0)).lift();
+            }
+            muted.lift();
+        };
+        let ((), lines) = tokio::join!(biased; write_between, shell.json("export"));
+        assert_eq!(lines[1]["value"], expected);
+        assert_eq!(lines[1]["indexes"], serde_json::json!([{"name": "i", "key": expected}]));
+        assert_eq!(scans.count(), 4 * writes.len());
+    }
 }
