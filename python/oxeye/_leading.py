@@ -1,0 +1,55 @@
+"""Runs a job while a candidate leads. It is here because only Python can cancel a Python job."""
+
+import asyncio
+import sys
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import TypeVar
+
+from ._errors import LockLostError
+from ._native import AsyncElection, AsyncLeadership, Election, Leadership
+
+_T = TypeVar("_T")
+
+
+def lead(election: Election, value: str | bytes, job: Callable[[Leadership], _T]) -> _T:
+    while True:
+        leadership = election.campaign(value)
+        try:
+            result = job(leadership)
+            if not leadership.is_lost():
+                return result
+        except LockLostError:
+            if not leadership.is_lost():
+                raise
+        finally:
+            with suppress(LockLostError):
+                leadership.__exit__(*sys.exc_info())
+
+
+async def lead_async(
+    election: AsyncElection, value: str | bytes, job: Callable[[AsyncLeadership], Awaitable[_T]]
+) -> _T:
+    while True:
+        leadership = await election.campaign(value)
+        try:
+            work = asyncio.ensure_future(job(leadership))
+            await _until_lost(work, leadership)
+            if not leadership.is_lost():
+                return work.result()
+            with suppress(asyncio.CancelledError, LockLostError):
+                work.result()
+        finally:
+            with suppress(LockLostError):
+                await leadership.__aexit__(*sys.exc_info())
+
+
+async def _until_lost(work: "asyncio.Future[_T]", leadership: AsyncLeadership) -> None:
+    loss = asyncio.ensure_future(leadership.lost())
+    try:
+        await asyncio.wait([work, loss], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        loss.cancel()
+        work.cancel()
+        # The job's cleanup is over before it runs again, or somebody else is let in.
+        await asyncio.wait([work])
