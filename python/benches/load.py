@@ -1,7 +1,7 @@
 """The benchmark's load program: `load.py FACE ADDRESS WORKLOAD OUTSTANDING SECONDS`.
 
 With the face `asyncio` each outstanding operation is a task, and with `blocking` a thread. The
-workloads `million-operations` and `million-events` do OUTSTANDING of them, and no warm-up.
+workloads `total-operations` and `total-events` end after OUTSTANDING of them, for their memory.
 """
 
 import asyncio
@@ -12,27 +12,28 @@ import resource
 import sys
 import threading
 import time
-from typing import NoReturn
 
 import oxeye
 
 KEYS = [f"key-{n}" for n in range(10_000)]
 VALUE = bytes(64)
 WARM_UP = 2
-READ_PERCENT = {"read": 100, "mixed": 80, "write": 0}
+READ_PERCENT = {"read": 100, "mixed": 80, "write": 0, "operations": 80}
 
-face, address, workload = sys.argv[1:4]
+face, address, given = sys.argv[1:4]
 outstanding, seconds = map(int, sys.argv[4:6])
-counts = [0] * (1 if workload == "events" else outstanding)
+workload = given.removeprefix("total-")
+total = outstanding if workload != given else None
+counts = [0] * (1 if workload == "events" else 1000 if total else outstanding)
 latencies: list[float] = []
 
 
-def report() -> NoReturn:
-    """Measures for `seconds`, or until the wanted number of events has come."""
-    time.sleep(WARM_UP)
+def report() -> None:
+    time.sleep(0 if total else WARM_UP)
     latencies.clear()
     before, opened, cpu = sum(counts), time.monotonic(), time.process_time()
-    time.sleep(seconds)
+    while sum(counts) < total if total else time.monotonic() - opened < seconds:
+        time.sleep(0.05)
     figures = {
         "ops": sum(counts) - before,
         "seconds": time.monotonic() - opened,
@@ -46,6 +47,9 @@ def report() -> NoReturn:
 
 
 def issue(client: oxeye.Client, slot: int) -> None:
+    if workload == "events":
+        for _ in client.notifications():
+            counts[slot] += 1
     while True:
         key, sent = random.choice(KEYS), time.perf_counter()
         if random.randrange(100) < READ_PERCENT[workload]:
@@ -53,11 +57,14 @@ def issue(client: oxeye.Client, slot: int) -> None:
         else:
             client.put(key, VALUE)
         counts[slot] += 1
-        if slot % 64 == 0:
+        if slot % 64 == 0 and not total:
             latencies.append(time.perf_counter() - sent)
 
 
 async def issue_async(client: oxeye.AsyncClient, slot: int) -> None:
+    if workload == "events":
+        async for _ in await client.notifications():
+            counts[slot] += 1
     while True:
         key, sent = random.choice(KEYS), time.perf_counter()
         if random.randrange(100) < READ_PERCENT[workload]:
@@ -65,18 +72,27 @@ async def issue_async(client: oxeye.AsyncClient, slot: int) -> None:
         else:
             await client.put(key, VALUE)
         counts[slot] += 1
-        if slot % 64 == 0:
+        if slot % 64 == 0 and not total:
             latencies.append(time.perf_counter() - sent)
 
 
-async def main() -> None:
+async def run_tasks() -> None:
     client = await oxeye.AsyncClient(address)
-    await client.put_many((key, VALUE) for key in KEYS)
-    threading.Thread(target=report, daemon=True).start()
-    await asyncio.gather(*(issue_async(client, slot) for slot in range(outstanding)))
+    await asyncio.gather(*(issue_async(client, slot) for slot in range(len(counts))))
 
-if face == "asyncio":
-    asyncio.run(main())
-else:
+
+def fail(failure: threading.ExceptHookArgs) -> None:
+    print(repr(failure.exc_value), file=sys.stderr)
+    os._exit(1)
+
+
+threading.excepthook = fail
+with oxeye.Client(address) as client:
+    if workload != "events":
+        client.put_many((key, VALUE) for key in KEYS)
     threading.Thread(target=report, daemon=True).start()
-    issue(oxeye.Client(address), 0)
+    if face == "asyncio":
+        asyncio.run(run_tasks())
+    for slot in range(1, len(counts)):
+        threading.Thread(target=issue, args=(client, slot), daemon=True).start()
+    issue(client, 0)
