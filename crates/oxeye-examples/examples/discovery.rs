@@ -17,7 +17,7 @@ async fn main() -> common::Result {
     let instances = gateway.mirror("/discovery/api/").await?;
 
     let (one, two) = (Client::connect(&address).await?, Client::connect(&address).await?);
-    let mut first = one.register("/discovery/api/1", "10.0.0.1:8080").await?;
+    let first = one.register("/discovery/api/1", "10.0.0.1:8080").await?;
     let _second = two.register("/discovery/api/2", "10.0.0.2:8080").await?;
     show(&instances, 2).await?;
 

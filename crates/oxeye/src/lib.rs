@@ -46,11 +46,12 @@ mod watch;
 
 pub use api::{
     Client, ClientBuilder, Delete, DeleteRange, Get, Lock, MirrorBuilder, NotificationsBuilder,
-    Put, Scan, SequenceUpdatesBuilder, SharedResources, blocking, request,
+    Put, Scan, SequenceUpdatesBuilder, SharedResources, Update, blocking, request,
 };
 pub use cluster::ShardUpdates;
 pub use recipes::{
-    Change, Changes, Election, Leader, Leaders, Leadership, LockGuard, Mirror, Records,
+    Change, Changes, Counter, DeadLetter, Election, Fence, Job, JobId, Leader, Leaders, Leadership,
+    LiveEvent, LiveMap, LiveValue, LockGuard, MAX_JOB_BYTES, Mirror, Queue, QueueCounts, Records,
     Registration, RegistrationEvent, Snapshot,
 };
 pub use requests::{MAX_KEY_BYTES, MAX_WRITE_BYTES, Reply, Row, Rows};

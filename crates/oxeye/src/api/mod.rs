@@ -14,6 +14,7 @@ mod recipes;
 pub mod request;
 mod shared;
 mod subscriptions;
+mod update;
 mod writes;
 
 pub use builder::ClientBuilder;
@@ -22,4 +23,5 @@ pub use reads::{Get, Scan};
 pub use recipes::{Lock, MirrorBuilder};
 pub use shared::SharedResources;
 pub use subscriptions::{NotificationsBuilder, SequenceUpdatesBuilder};
+pub use update::Update;
 pub use writes::{Delete, DeleteRange, Put};

@@ -3,9 +3,11 @@
 use std::time::Duration;
 
 use crate::api::Client;
-use crate::recipes::{Election, LockGuard, Mirror, Registration};
+use crate::recipes::{
+    Counter, Election, LiveMap, LiveValue, LockGuard, Mirror, Queue, Registration,
+};
 use crate::requests::Reply;
-use crate::types::{Key, Result, Value};
+use crate::types::{Key, Record, Result, Value};
 
 const DEFAULT_MAX_BYTES: usize = 1 << 30;
 
@@ -51,7 +53,74 @@ impl Client {
         value: impl Into<Value>,
     ) -> Result<Registration> {
         let recipes = self.parts().recipes.clone();
-        self.reply(recipes.register(key.into(), value.into(), self.keep_alive())).await
+        self.reply(recipes.register(key.into(), value.into(), false, self.keep_alive())).await
+    }
+
+    /// Like [`register`](Self::register), but it fails with [`Conflict`](crate::ErrorKind::Conflict)
+    /// if a record has the key, unless that has outlived its session.
+    pub async fn register_if_absent(
+        &self,
+        key: impl Into<Key>,
+        value: impl Into<Value>,
+    ) -> Result<Registration> {
+        let recipes = self.parts().recipes.clone();
+        self.reply(recipes.register(key.into(), value.into(), true, self.keep_alive())).await
+    }
+
+    /// The work queue with this name, which may be any string.
+    pub fn queue(&self, name: impl Into<Key>) -> Queue {
+        self.parts().recipes.queue(name.into(), self.keep_alive())
+    }
+
+    /// The counter that is stored under this key.
+    pub fn counter(&self, key: impl Into<Key>) -> Counter {
+        self.parts().recipes.counter(key.into(), self.keep_alive())
+    }
+
+    /// Follows one record, as what `parse` makes of it. It returns once the record has been read.
+    /// `parse` runs in a task of the client, and must not block.
+    ///
+    /// ```
+    /// use oxeye::{Error, ErrorKind};
+    ///
+    /// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// # let server = oxeye_server::Server::in_memory().await?;
+    /// # let client = oxeye::Client::connect(server.address().to_string()).await?;
+    /// client.put("/config/limit", "10").await?;
+    /// let limit = client.watch_with("/config/limit", |record| {
+    ///     let number = record.value.to_string_lossy().parse::<u32>();
+    ///     number.map_err(|error| Error::new(ErrorKind::InvalidValue, error))
+    /// });
+    /// assert_eq!(limit.await?.get()?.as_deref(), Some(&10));
+    /// # Ok(()) }
+    /// ```
+    pub async fn watch_with<T: Send + Sync + 'static>(
+        &self,
+        key: impl Into<Key>,
+        parse: impl Fn(&Record) -> Result<T> + Send + Sync + 'static,
+    ) -> Result<LiveValue<T>> {
+        let recipes = self.parts().recipes.clone();
+        self.reply(recipes.live_value(key.into(), Box::new(parse), self.keep_alive())).await
+    }
+
+    /// Like [`watch_with`](Self::watch_with), for every record whose key starts with `prefix`. It
+    /// has a [`mirror`](Self::mirror) behind it, with the default limit.
+    pub async fn mirror_with<T: Send + Sync + 'static>(
+        &self,
+        prefix: impl Into<Key>,
+        parse: impl Fn(&Record) -> Result<T> + Send + Sync + 'static,
+    ) -> Result<LiveMap<T>> {
+        let mirror = self.mirror(prefix).await?;
+        LiveMap::start(self.cluster(), mirror, Box::new(parse))
+    }
+
+    /// Deletes every record whose key starts with `prefix`, at any depth, in either key order and
+    /// whatever its partition key. It returns how many there were.
+    ///
+    /// It is not atomic, and a record that is written meanwhile may stay. After
+    /// [`OutcomeUnknown`](crate::ErrorKind::OutcomeUnknown), call it again. An empty prefix is refused.
+    pub async fn delete_prefix(&self, prefix: impl Into<Key>) -> Result<u64> {
+        self.cluster().tasks.enter(self.parts().recipes.delete_prefix(prefix.into())).await
     }
 }
 

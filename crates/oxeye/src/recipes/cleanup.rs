@@ -1,6 +1,7 @@
 //! Removing a record in the background, for a caller who may wait for that.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use oxeye_proto::latest;
 use tokio::time::timeout;
@@ -38,13 +39,18 @@ impl Cleanup {
 
     /// Waits for the removal, up to the request timeout or a refusal. It goes on after either.
     pub(super) async fn wait(&self) -> Result<()> {
+        self.wait_at_most(Duration::MAX).await
+    }
+
+    pub(super) async fn wait_at_most(&self, limit: Duration) -> Result<()> {
         let (mut failure, Cluster { config, tasks, .. }) = (self.failure.clone(), &*self.cluster);
+        let limit = limit.min(config.request_timeout);
         let wait = async {
             let is_final = |error: &Error| severity(error) != Severity::Transient;
             let refused = failure.wait_for(|failure| failure.as_ref().is_some_and(is_final));
-            let is_late = timeout(config.request_timeout, refused).await.is_err();
+            let is_late = timeout(limit, refused).await.is_err();
             match self.failure.borrow().clone() {
-                failure if is_late => Err(Error::timeout(config.request_timeout, failure)),
+                failure if is_late => Err(Error::timeout(limit, failure)),
                 failure => failure.or_else(|| tasks.failure()).map_or(Ok(()), Err),
             }
         };

@@ -1,17 +1,20 @@
 //! Elections: a lock whose holder has a value, and which anybody can observe.
 
 use std::fmt;
+use std::future::poll_fn;
+use std::pin::pin;
 use std::sync::Arc;
+use std::task::Poll;
 
 use tokio::time::{Instant, timeout_at};
 
 use super::ORPHAN_CHECK;
 use super::monitor::Monitor;
-use super::queue::{Claim, Hold, Queue, payload};
+use super::queue::{Claim, Fence, Hold, Queue, payload};
 use crate::recipes::Recipes;
 use crate::runtime::KeepAlive;
 use crate::stream::{StatusWatch, Updates};
-use crate::types::{Error, Event, Key, Result, Status, Value};
+use crate::types::{Error, Event, Key, Record, Result, Status, Value};
 use crate::watch::Notifications;
 
 impl Recipes {
@@ -51,7 +54,7 @@ impl fmt::Debug for Election {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Leader {
-    /// The value with which it campaigned.
+    /// The value with which it campaigned, or that it has set since.
     pub value: Value,
     /// Its fencing token.
     pub token: u64,
@@ -84,6 +87,39 @@ impl Election {
         Ok(Leadership(won.expect("the claim waits")))
     }
 
+    /// Runs `job` whenever this candidate leads. When the lead is lost, or may be, the job's future
+    /// is dropped and the candidate campaigns again. When the job ends, this resigns and returns
+    /// its output. Dropping this drops the job first, and then resigns.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// # let server = oxeye_server::Server::in_memory().await?;
+    /// # let client = oxeye::Client::connect(server.address().to_string()).await?;
+    /// let election = client.election("scheduler");
+    /// election.lead("10.0.0.7:8080", async |lead| lead.put("/schedule", "daily").await).await??;
+    /// # Ok(()) }
+    /// ```
+    pub async fn lead<F: Future>(
+        &self,
+        value: impl Into<Value>,
+        mut job: impl FnMut(Arc<Leadership>) -> F,
+    ) -> Result<F::Output> {
+        let value = value.into();
+        loop {
+            let term = Term(Arc::new(self.campaign(value.clone()).await?));
+            let ending = term.run(job(term.0.clone())).await;
+            match ending {
+                Ok(output) => {
+                    // The job is done whatever this says, and the resignation goes on by itself.
+                    let _ = term.0.close().await;
+                    return Ok(output);
+                }
+                Err(_) if self.queue.recipes.cluster.is_closing() => {}
+                Err(cause) => tracing::warn!(%cause, "the lead is lost; campaigning again"),
+            }
+        }
+    }
+
     /// Reads who leads now.
     pub async fn leader(&self) -> Result<Option<Leader>> {
         self.queue.recipes.cluster.while_open(leader(&self.queue)).await
@@ -107,6 +143,46 @@ impl Election {
                 }
             }
         }))
+    }
+}
+
+/// One lead of [`Election::lead`]. Dropping it resigns, even if the job has kept its handle.
+struct Term(Arc<Leadership>);
+
+impl Term {
+    /// The job's output, or why the lead is lost.
+    async fn run<F: Future>(&self, job: F) -> Result<F::Output> {
+        let mut job = pin!(job);
+        let guarded = poll_fn(|cx| {
+            // After a pause the clock knows before any timer has fired.
+            if !self.0.has_lasted() {
+                return Poll::Ready(None);
+            }
+            // A job that ends after the loss has most likely failed because of it.
+            job.as_mut().poll(cx).map(|output| self.0.has_lasted().then_some(output))
+        });
+        let lost = async {
+            self.0.lost().await;
+            // A job that has resigned by itself runs to its end.
+            if self.0.has_lasted() {
+                std::future::pending().await
+            }
+        };
+        let output = tokio::select! {
+            biased;
+            output = guarded => output,
+            () = lost => None,
+        };
+        match output {
+            Some(output) => Ok(output),
+            None => Err(self.0.lost().await),
+        }
+    }
+}
+
+impl Drop for Term {
+    fn drop(&mut self) {
+        self.0.0.begin_release();
     }
 }
 
@@ -157,6 +233,11 @@ impl Leadership {
         self.0.is_lost()
     }
 
+    /// Whether it is held, or was until it resigned.
+    pub(crate) fn has_lasted(&self) -> bool {
+        !self.is_lost() || self.0.is_released()
+    }
+
     /// How long the lead lasts if it is not renewed again: zero once it is lost.
     pub fn time_left(&self) -> std::time::Duration {
         self.0.time_left()
@@ -166,6 +247,22 @@ impl Leadership {
     /// unless the server itself loses the claim.
     pub async fn lost(&self) -> Error {
         self.0.lost().await
+    }
+
+    /// Changes the value that [`Election::leader`] and observers show, and keeps the lead.
+    pub async fn set_value(&self, value: impl Into<Value>) -> Result<()> {
+        self.0.publish(&value.into()).await
+    }
+
+    /// Writes a record, unless the lead is lost. However long this process is paused, the write
+    /// cannot land on top of a later leader's. See [`Fence`].
+    pub async fn put(&self, key: impl Into<Key>, value: impl Into<Value>) -> Result<Record> {
+        self.0.fence.put(key.into(), value.into()).await
+    }
+
+    /// What ties an [update](crate::Update::fenced) to this lead.
+    pub fn fence(&self) -> Fence {
+        self.0.fence.clone()
     }
 
     /// Steps down and waits for that, up to the request timeout. If the lead had been lost, the

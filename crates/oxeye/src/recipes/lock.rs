@@ -4,10 +4,10 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::queue::{Claim, Hold, Queue};
+use super::queue::{Claim, Fence, Hold, Queue};
 use crate::recipes::Recipes;
 use crate::runtime::KeepAlive;
-use crate::types::{Error, ErrorKind, Key, Result};
+use crate::types::{Error, ErrorKind, Key, Record, Result, Value};
 
 const KIND: &str = "lock";
 
@@ -47,7 +47,7 @@ impl Recipes {
 /// A lock can be lost, as when the servers cannot be reached for a session's timeout. The guard
 /// knows that before anybody else can acquire it, unless the server itself loses the claim, as in a
 /// restore. A process can also be paused between a check and what it does next, so what the lock
-/// protects should check the [`token`](Self::token) too.
+/// protects should check the [`token`](Self::token) too. For records, [`put`](Self::put) sees to it.
 ///
 /// ```
 /// # async fn compact(_token: u64) {}
@@ -86,6 +86,17 @@ impl LockGuard {
     /// Waits until the lock is lost, or may be, and says why.
     pub async fn lost(&self) -> Error {
         self.0.lost().await
+    }
+
+    /// Writes a record, unless the lock is lost. However long this process is paused, the write
+    /// cannot land on top of a later holder's. See [`Fence`].
+    pub async fn put(&self, key: impl Into<Key>, value: impl Into<Value>) -> Result<Record> {
+        self.0.fence.put(key.into(), value.into()).await
+    }
+
+    /// What ties an [update](crate::Update::fenced) to this lock.
+    pub fn fence(&self) -> Fence {
+        self.0.fence.clone()
     }
 
     /// Releases the lock and waits for that, up to the request timeout. If the lock had been lost,

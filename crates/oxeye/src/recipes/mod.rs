@@ -1,17 +1,24 @@
-//! What people build on subscriptions and sessions: mirrors, locks, elections and registrations.
+//! What people build on subscriptions and sessions: mirrors, live values, locks, elections,
+//! registrations, updates and work queues.
 //!
 //! They send the same requests as users do, and go to the lower layers for what users cannot ask.
 //! Their tasks run in the client's task group, so closing it stops them and waits for them.
 
 mod cleanup;
+mod counter;
 mod election;
 mod hints;
+mod jobs;
+mod live;
 mod lock;
 mod mirror;
 mod monitor;
+mod prefix;
 mod queue;
 mod registration;
 mod retry;
+mod turns;
+mod update;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -23,10 +30,15 @@ use crate::session::Sessions;
 use crate::types::{Key, Result};
 use crate::watch::{Notifications, Subscribe, Watches};
 
+pub use counter::Counter;
 pub use election::{Election, Leader, Leaders, Leadership};
+pub use jobs::{DeadLetter, Job, JobId, MAX_JOB_BYTES, Queue, QueueCounts};
+pub use live::{LiveEvent, LiveMap, LiveValue};
 pub use lock::LockGuard;
 pub use mirror::{Change, Changes, Mirror, Records, Snapshot};
+pub use queue::Fence;
 pub use registration::{Registration, RegistrationEvent};
+pub(crate) use update::UpdateRequest;
 
 /// How often a record that stands in the way is checked for having outlived its session. No event
 /// tells that.
@@ -41,6 +53,8 @@ pub(crate) struct Recipes {
     attempts: queue::Attempts,
     watchers: queue::LockWatchers,
     registered: registration::Slots,
+    workers: jobs::Workers,
+    turns: turns::Turns,
 }
 
 impl Recipes {
@@ -52,8 +66,25 @@ impl Recipes {
     ) -> Arc<Self> {
         let (cluster, sessions) = (cluster.clone(), sessions.clone());
         let (watches, requests) = (watches.clone(), requests.clone());
-        let (attempts, watchers, registered) = Default::default();
-        Arc::new(Self { cluster, sessions, watches, requests, attempts, watchers, registered })
+        let (attempts, watchers, registered, workers, turns) = Default::default();
+        Arc::new(Self {
+            cluster,
+            sessions,
+            watches,
+            requests,
+            attempts,
+            watchers,
+            registered,
+            workers,
+            turns,
+        })
+    }
+
+    /// A version id that no other record has. A shard's counter goes back in a restore, and a busy
+    /// split assigns its ids anew and so loses the writes that named them. It keeps these, which
+    /// lie far above the counter and still fit a JSON number.
+    fn unique_version(&self) -> i64 {
+        self.cluster.pool.randomness.fork().i64(1 << 52..1 << 53)
     }
 
     /// Subscribes to the keys that start with `prefix` on the shard of that partition key.

@@ -212,7 +212,7 @@ fn a_revoked_token_ends_every_recipe_with_an_error() {
             let (client, other) = (stage.client().await, stage.direct().await);
             let _leads = other.election("e").campaign("").await.unwrap();
             let mut leaders = client.election("e").observe().await.unwrap();
-            let mut registration = client.register("/s", "").await.unwrap();
+            let registration = client.register("/s", "").await.unwrap();
             let mirror = client.mirror("/m/").await.unwrap();
             let guard = client.lock("l").await.unwrap();
             let waiter = wait_in_line(&client, "l", 3).await;

@@ -1,13 +1,20 @@
-//! Mirrors, locks, elections and registrations.
+//! The recipes.
 
+mod blocking;
 mod elections;
 mod gateways;
+mod leaders;
+mod live;
 mod lock_faults;
 mod locks;
 mod mirror_faults;
 mod mirrors;
+mod prefixes;
+mod queue_faults;
+mod queues;
 mod real_cluster;
 mod registrations;
 mod shared;
 #[path = "../support/mod.rs"]
 mod support;
+mod updates;

@@ -1,13 +1,18 @@
 //! What the tests of several recipes need.
 
+use std::sync::Mutex;
 use std::time::Duration;
 
 use futures_util::future::try_join_all;
 use oxeye::{Change, Changes, Client, Key, LockGuard, Mirror, Record, Result, Snapshot};
+use oxeye_proto::messages::WriteRequest;
+use oxeye_testkit::internal::{CallsExt, RawClient};
+use oxeye_testkit::{Code, Method};
+use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 
-use crate::support::{millis, seconds};
+use crate::support::{Stage, millis, seconds};
 
 /// Longer than any wait of a test that passes.
 const PATIENCE: Duration = seconds(90);
@@ -77,4 +82,27 @@ pub(crate) async fn wait_in_line(
 
 pub(crate) async fn acquired(waiter: JoinHandle<Result<LockGuard>>) -> LockGuard {
     soon(waiter).await.unwrap().unwrap()
+}
+
+/// Fails the next write that has a value which starts with `start`, so that its sender cannot know
+/// the outcome. The server does not see it until the test delivers it.
+pub(crate) struct Intercepted(mpsc::UnboundedReceiver<WriteRequest>);
+
+impl Intercepted {
+    pub(crate) fn next(stage: &Stage, start: &'static str) -> Self {
+        let (keep, kept) = mpsc::unbounded_channel();
+        let keep = Mutex::new(Some(keep));
+        stage.proxy.calls(Method::WriteStream).screen(move |request: WriteRequest| {
+            request.puts.iter().find(|put| put.value.starts_with(start.as_bytes()))?;
+            keep.lock().unwrap().take()?.send(request).unwrap();
+            Some(Code::Unavailable.into())
+        });
+        Self(kept)
+    }
+
+    pub(crate) async fn deliver(&mut self, stage: &Stage) {
+        let late = WriteRequest { shard: Some(0), ..soon(self.0.recv()).await.unwrap() };
+        let raw = RawClient::connect(&stage.network, stage.server.address()).await.unwrap();
+        raw.write(&late).await.unwrap();
+    }
 }

@@ -40,7 +40,7 @@ async fn open_everything(client: &Client) -> Vec<Wait> {
         (client.session("/a").await.unwrap(), client.lock("/lock").await.unwrap());
     let mirror = client.mirror("/small/").await.unwrap();
     let listener = client.notifications().await.unwrap().listen(|_| async {});
-    let mut registration = client.register("/member", "").await.unwrap();
+    let registration = client.register("/member", "").await.unwrap();
     let mut queued = client.lock("/lock").into_future();
     assert!(timeout(seconds(1) / 10, &mut queued).await.is_err());
     vec![

@@ -1,7 +1,8 @@
 //! The client for programs that are not async.
 //!
 //! A blocking [`Client`] runs on a thread of its own. It has the builders of the async client, and
-//! [`wait`](Wait::wait) takes the place of `.await`. Scans and subscriptions become iterators.
+//! [`wait`](Wait::wait) takes the place of `.await`. Scans and subscriptions become iterators, and
+//! queues, counters and live values come as a [`Handle`] whose methods block.
 //!
 //! ```
 //! use oxeye::blocking::{Client, Wait};
@@ -28,6 +29,7 @@
 //! [`WouldDeadlock`](crate::ErrorKind::WouldDeadlock).
 
 mod iter;
+mod recipes;
 mod wait;
 
 use std::ops::Deref;
@@ -39,6 +41,7 @@ use crate::session::{Session, SessionLosses};
 use crate::types::{KeyOrder, Result};
 
 pub use iter::{Iter, Listener};
+pub use recipes::Handle;
 pub use wait::{Pending, SendBlocking, Wait};
 
 /// A client whose calls block. It dereferences to the async [`Client`](crate::Client), which has

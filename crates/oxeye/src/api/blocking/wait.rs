@@ -3,7 +3,7 @@
 use super::{Iter, block_on};
 use crate::api::{
     Client, Delete, DeleteRange, Get, Lock, MirrorBuilder, NotificationsBuilder, Put, Scan,
-    SequenceUpdatesBuilder,
+    SequenceUpdatesBuilder, Update,
 };
 use crate::recipes::{LockGuard, Mirror};
 use crate::requests::{Reply, Row, Rows};
@@ -77,6 +77,16 @@ wait! {
     NotificationsBuilder => Iter<Notifications>, Iter::new;
     SequenceUpdatesBuilder => Iter<SequenceUpdates>, Iter::new;
     Scan<T> where T => Iter<Rows<T>>, Iter::new;
+}
+
+impl<T> sealed::Sealed for Update<'_, T> {}
+
+impl<'a, T: 'a> Wait for Update<'a, T> {
+    type Output = T;
+
+    fn wait(self) -> Result<T> {
+        block_on(&self.client.clone(), self)?
+    }
 }
 
 macro_rules! send {

@@ -10,19 +10,20 @@ use tokio_util::sync::DropGuard;
 
 use super::claim::{removed, wait_for};
 use super::entry::{Attempt, Entry};
+use super::fence::Fence;
+use super::layout::with_payload;
 use super::watcher::Interest;
 use crate::recipes::cleanup::Cleanup;
 use crate::recipes::retry::severity;
+use crate::requests::request;
 use crate::runtime::{KeepAlive, lock};
-use crate::session::{Lease, Session};
+use crate::session::Lease;
 use crate::types::{Error, ErrorKind, Result};
 
 /// The front of a queue. Dropping it lets the next claim in.
 pub(in crate::recipes) struct Hold {
     pub(in crate::recipes) token: u64,
-    session: Session,
-    /// Why it has ended, if not with the session.
-    loss: latest::Sender<Option<Error>>,
+    pub(in crate::recipes) fence: Fence,
     held: Mutex<Option<(Entry, Lease, DropGuard)>>,
     /// Whether it was lost by the time of its release, and the withdrawal of its entry.
     released: OnceLock<(bool, Option<Cleanup>)>,
@@ -37,7 +38,8 @@ impl Hold {
         lease: Lease,
         (notify, interest): (Arc<Notify>, Interest),
     ) -> Self {
-        let (loss, session) = (latest::Sender::default(), entry.attempt.session.clone());
+        let loss = latest::Sender::default();
+        let fence = Fence { attempt: entry.attempt.clone(), number: token, loss: loss.clone() };
         let (attempt, watcher, found) =
             (entry.attempt.clone(), entry.watcher.clone(), loss.clone());
         let checks = entry.attempt.queue.recipes.cluster.tasks.spawn_abortable(async move {
@@ -51,23 +53,35 @@ impl Hold {
             found.set(cause);
         });
         let held = Mutex::new(Some((entry, lease, checks.stop.drop_guard())));
-        Self { token, session, loss, held, released: OnceLock::new(), _keep_alive }
+        Self { token, fence, held, released: OnceLock::new(), _keep_alive }
     }
 
     pub(in crate::recipes) fn is_lost(&self) -> bool {
-        self.session.is_lost() || self.loss.borrow().is_some()
+        self.fence.is_lost()
     }
 
     pub(in crate::recipes) fn time_left(&self) -> Duration {
-        if self.is_lost() { Duration::ZERO } else { self.session.time_left() }
+        if self.is_lost() { Duration::ZERO } else { self.fence.attempt.session.time_left() }
     }
 
     pub(in crate::recipes) async fn lost(&self) -> Error {
-        let mut loss = self.loss.subscribe();
-        tokio::select! {
-            biased;
-            Some(error) = loss.find(Option::clone) => error,
-            error = self.session.lost() => error,
+        self.fence.lost().await
+    }
+
+    /// Replaces the claim's payload. Its version id stays, since the release names that.
+    pub(in crate::recipes) async fn publish(&self, payload: &[u8]) -> Result<()> {
+        let (claim, Attempt { queue, session, .. }) =
+            (self.fence.check().await?, &self.fence.attempt);
+        let put = request::Put {
+            target: queue.target(),
+            ephemeral: request::Ephemeral::In(session.clone()),
+            if_version: Some(claim.version.id),
+            override_version_id: Some(claim.version.id),
+            ..request::Put::new(&claim.key, with_payload(&claim, payload))
+        };
+        match queue.recipes.requests.write(put).await {
+            Err(error) if error.kind() == ErrorKind::Conflict => Err(removed(queue, self.token)),
+            result => result.map(drop),
         }
     }
 
@@ -78,13 +92,21 @@ impl Hold {
         }
     }
 
-    fn begin_release(&self) -> &(bool, Option<Cleanup>) {
+    /// Whether it was given up before it was lost.
+    pub(in crate::recipes) fn is_released(&self) -> bool {
+        // A release on another thread shows as a loss a moment before it is noted.
+        lock(&self.held).is_none() && !self.released.wait().0
+    }
+
+    pub(in crate::recipes) fn begin_release(&self) -> &(bool, Option<Cleanup>) {
         self.released.get_or_init(|| {
             let (mut entry, ..) = lock(&self.held).take().expect("it is taken once");
             let was_lost = self.is_lost();
             match was_lost {
                 true => entry.doubt(),
-                false => self.loss.set(Error::new(ErrorKind::LockLost, "the claim was released")),
+                false => {
+                    self.fence.loss.set(Error::new(ErrorKind::LockLost, "the claim was released"))
+                }
             }
             (was_lost, entry.withdraw())
         })

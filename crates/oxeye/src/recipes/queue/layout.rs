@@ -1,4 +1,4 @@
-//! Version 1 of the records of a lock or an election. `docs/recipes.md` describes it for other
+//! Version 1 of the records of a lock or an election. `docs/formats.md` describes it for other
 //! clients.
 
 use oxeye_proto::sequence;
@@ -7,7 +7,7 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
 use crate::types::{Key, Record, Value};
 
 /// What every key starts with.
-pub(super) const ROOT: &str = "/oxeye/";
+pub(in crate::recipes) const ROOT: &str = "/oxeye/";
 /// A range that holds the entries of every queue, in either key order.
 pub(super) const ALL_ENTRIES: (&str, &str) = ("/oxeye/election/a/a/a", "/oxeye/lock/z/a/a");
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
@@ -18,12 +18,12 @@ const ID_DIGITS: usize = 32;
 /// The keys of one queue. They are one sequence, whose prefix is also their partition key.
 #[derive(Clone, Debug)]
 pub(in crate::recipes) struct Layout {
-    pub(super) prefix: Key,
+    pub(in crate::recipes) prefix: Key,
 }
 
 impl Layout {
     /// An escaped name has no slash, so one name's keys never lie among another's.
-    pub(super) fn new(kind: &str, name: &[u8]) -> Self {
+    pub(in crate::recipes) fn new(kind: &str, name: &[u8]) -> Self {
         let name = match name.len() {
             ..=LONGEST_NAME => percent_encode(name, ESCAPED).to_string(),
             _ => format!("#{:032x}", xxhash_rust::xxh3::xxh3_128(name)),
@@ -36,11 +36,11 @@ impl Layout {
         Some(Self { prefix: key[..key.iter().rposition(|&byte| byte == b'-')?].into() })
     }
 
-    pub(super) fn key(&self, number: u64) -> Key {
+    pub(in crate::recipes) fn key(&self, number: u64) -> Key {
         sequence::key(&self.prefix, number).into()
     }
 
-    pub(super) fn number(&self, key: &[u8]) -> Option<u64> {
+    pub(in crate::recipes) fn number(&self, key: &[u8]) -> Option<u64> {
         let digits = key.strip_prefix(&*self.prefix)?.strip_prefix(b"-")?;
         str::from_utf8(digits).ok()?.parse().ok()
     }
@@ -76,6 +76,11 @@ pub(super) fn is_claim(record: &Record) -> bool {
 /// What a candidate has put behind its attempt's id.
 pub(in crate::recipes) fn payload(record: &Record) -> Value {
     record.value.get(ID_DIGITS..).unwrap_or_default().into()
+}
+
+/// The value of `claim`, with another payload.
+pub(super) fn with_payload(claim: &Record, payload: &[u8]) -> Value {
+    [&claim.value[..ID_DIGITS], payload].concat().into()
 }
 
 #[cfg(test)]

@@ -1,22 +1,27 @@
 //! The queue of claims behind a lock or an election.
 //!
 //! A claim is an ephemeral record in a sequence. The lowest one holds, and its number is the fencing
-//! token. Each of the others waits for the one just ahead of it.
+//! token. Each of the others waits for the one just ahead of it. A work queue's workers have claims
+//! too, as `member`s that wait for nobody.
 
 mod attempts;
 mod claim;
 mod entry;
+mod fence;
 mod hold;
 mod layout;
+mod member;
 mod sweep;
 mod watcher;
 
 pub(super) use attempts::Attempts;
 pub(super) use claim::Claim;
 pub(super) use hold::Hold;
-pub(super) use layout::payload;
+pub(super) use layout::{Layout, ROOT, payload};
+pub(super) use member::{Member, MemberId, Members};
 
-use layout::{Layout, is_claim};
+pub use fence::Fence;
+use layout::is_claim;
 pub(super) use watcher::LockWatchers;
 
 use std::sync::Arc;
@@ -67,7 +72,7 @@ impl Queue {
         self.recipes.follow(&self.layout.prefix).await
     }
 
-    fn target(&self) -> Target {
+    pub(super) fn target(&self) -> Target {
         Target::PartitionKey(self.layout.prefix.clone())
     }
 

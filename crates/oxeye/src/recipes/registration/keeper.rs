@@ -19,10 +19,18 @@ use crate::stream::StatusSender;
 use crate::types::{Error, ErrorKind, Key, Record, Result, Value};
 use crate::watch::Notifications;
 
+/// How many values it remembers of updates that were not answered.
+const MOST_VALUES: usize = 64;
+
+pub(super) fn ended() -> Error {
+    Error::new(ErrorKind::Closed, "the registration has ended")
+}
+
 pub(super) struct Keeper {
     recipes: Arc<Recipes>,
     key: Key,
-    value: Value,
+    /// The value of the last put that was answered, and those since. The last is the one to keep.
+    values: Mutex<Vec<Value>>,
     share: Share,
     /// The session of the last put that was answered, and those of the puts since.
     sessions: Mutex<Vec<Session>>,
@@ -34,7 +42,7 @@ impl Keeper {
     pub(super) fn new(recipes: Arc<Recipes>, key: Key, value: Value) -> Self {
         let share = Share::new(&recipes, &key);
         let (sessions, report, status) = Default::default();
-        Self { recipes, key, value, share, sessions, report, status }
+        Self { recipes, key, values: vec![value].into(), share, sessions, report, status }
     }
 
     pub(super) fn subscribe(&self) -> (latest::Receiver<Report>, StatusSender) {
@@ -42,18 +50,15 @@ impl Keeper {
     }
 
     pub(super) async fn run(
-        self,
+        self: Arc<Self>,
+        if_absent: bool,
         events: Notifications,
         stop: CancellationToken,
         cleaner: Cleaner,
     ) {
         let monitor = Monitor::new(&self.recipes.cluster, &events, self.status.clone());
         let mut hints = ChangeHints::new(events);
-        let first = {
-            let _turn = self.share.turn().await;
-            self.put(None).await
-        };
-        let ending = match first {
+        let ending = match self.first_put(if_absent).await {
             Ok(session) => {
                 self.report.send_replace(Some(Ok(State::new(session.clone()))));
                 let keep = monitor.during(self.keep(session, &monitor, &mut hints));
@@ -69,6 +74,42 @@ impl Keeper {
         if let Some(session) = last {
             cleaner.finish(&session, || self.delete()).await;
         }
+    }
+
+    async fn first_put(&self, if_absent: bool) -> Result<Session> {
+        let _turn = self.share.turn().await;
+        match if_absent {
+            true => self.put_unless_taken(self.value()).await,
+            false => self.put(None, self.value()).await,
+        }
+    }
+
+    pub(super) async fn update(&self, value: Value, stop: &CancellationToken) -> Result<()> {
+        let _turn = self.share.turn().await;
+        if stop.is_cancelled() || matches!(*self.report.borrow(), Some(Err(_))) {
+            return Err(ended());
+        }
+        self.put_unless_taken(value).await.map(drop)
+    }
+
+    /// The caller has the turn. After an unknown outcome the record shows whose it is.
+    async fn put_unless_taken(&self, value: Value) -> Result<Session> {
+        let taken =
+            || Error::new(ErrorKind::Conflict, "another's record has the key").for_key(&self.key);
+        let unknown = match self.put_if_free(value.clone()).await {
+            Err(error) if error.may_have_applied() => error,
+            result => return result?.ok_or_else(taken),
+        };
+        // The first put can overtake the second, which then conflicts with the own record.
+        let again = match self.put_if_free(value.clone()).await {
+            Err(error) if error.kind() == ErrorKind::Conflict => self.put_if_free(value).await,
+            result => result,
+        };
+        again.map_err(|_| unknown)?.ok_or_else(taken)
+    }
+
+    fn value(&self) -> Value {
+        lock(&self.values).last().expect("there is always one").clone()
     }
 
     async fn keep(
@@ -128,10 +169,15 @@ impl Keeper {
                 hint = self.await_hint(hints) => hint?,
                 _ = recoveries.changed() => {}
             }
-            let why = match monitor.retry(|| self.get()).await? {
+            let is_own = || async {
+                // An update must not come between the read and the comparison.
+                let _turn = self.share.turn().await;
+                Ok(self.get().await?.map(|held| self.is_own(&held)))
+            };
+            let why = match monitor.retry(is_own).await? {
                 None => "the record was deleted",
-                Some(held) if self.is_own(&held) => continue,
-                Some(_) => "the record was overwritten",
+                Some(true) => continue,
+                Some(false) => "the record was overwritten",
             };
             return Ok(Error::new(ErrorKind::Conflict, why).for_key(&self.key));
         }
@@ -140,12 +186,16 @@ impl Keeper {
     /// Puts the record back, unless another's is in its place.
     async fn restore(&self) -> Result<Option<Session>> {
         let _turn = self.share.turn().await;
+        self.put_if_free(self.value()).await
+    }
+
+    async fn put_if_free(&self, value: Value) -> Result<Option<Session>> {
         let expected = match self.get().await? {
             None => request::Put::ABSENT,
             Some(held) if self.is_own(&held) || self.is_orphan(&held).await? => held.version.id,
             Some(_) => return Ok(None),
         };
-        self.put(Some(expected)).await.map(Some)
+        self.put(Some(expected), value).await.map(Some)
     }
 
     async fn is_orphan(&self, record: &Record) -> Result<bool> {
@@ -154,25 +204,37 @@ impl Keeper {
     }
 
     /// The caller has the turn.
-    async fn put(&self, expected: Option<i64>) -> Result<Session> {
+    async fn put(&self, expected: Option<i64>, value: Value) -> Result<Session> {
         let session = self.recipes.sessions.for_key(&self.key).await?;
         let put = request::Put {
             ephemeral: request::Ephemeral::In(session.clone()),
             if_version: expected,
             repeatable: expected.is_none(),
-            ..request::Put::new(&self.key, self.value.clone())
+            ..request::Put::new(&self.key, value.clone())
         };
-        let (owner, earlier) = (self.share.take_over(&self.value), lock(&self.sessions).clone());
+        let (owner, earlier) = (self.share.take_over(&value), lock(&self.sessions).clone());
+        let earlier_values = lock(&self.values).clone();
+        if value != self.value() {
+            let mut values = lock(&self.values);
+            if values.len() >= MOST_VALUES {
+                values.remove(1);
+            }
+            values.push(value.clone());
+        }
         if !earlier.iter().any(|earlier| earlier.is(&session)) {
             lock(&self.sessions).push(session.clone());
         }
         let result = self.recipes.requests.write(put).await;
         match &result {
-            Ok(_) => *lock(&self.sessions) = vec![session.clone()],
+            Ok(_) => {
+                *lock(&self.sessions) = vec![session.clone()];
+                *lock(&self.values) = vec![value];
+            }
             Err(error) if error.may_have_applied() => {}
             Err(_) => {
                 self.share.hand_back(owner);
                 *lock(&self.sessions) = earlier;
+                *lock(&self.values) = earlier_values;
             }
         }
         result.map(|_| session)
@@ -207,8 +269,8 @@ impl Keeper {
             .client_identity
             .as_deref()
             .is_some_and(|it| *it == self.recipes.cluster.identity)
-            && record.value == self.value
-            && !self.share.is_anothers(&self.value)
+            && lock(&self.values).contains(&record.value)
+            && !self.share.is_anothers(&record.value)
             && lock(&self.sessions).iter().any(is_in)
     }
 }

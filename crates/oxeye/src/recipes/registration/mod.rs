@@ -4,7 +4,8 @@ mod keeper;
 mod slots;
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use keeper::Keeper;
 use oxeye_proto::latest;
@@ -20,25 +21,43 @@ use crate::session::Session;
 use crate::stream::{StatusSender, StatusWatch};
 use crate::types::{Error, Key, Result, Status, Value};
 
+/// How long a deregistration is waited for. A process that stops has little time, and the record
+/// goes with the session anyway.
+const DEREGISTER_WAIT: Duration = Duration::from_secs(2);
+
 impl Recipes {
     pub(crate) async fn register(
         self: Arc<Self>,
         key: Key,
         value: Value,
+        if_absent: bool,
         keep_alive: KeepAlive,
     ) -> Result<Registration> {
         let events = self.follow(&key).await?;
-        let (keeper, stop) = (Keeper::new(self.clone(), key, value), CancellationToken::new());
+        let (keeper, stop) =
+            (Arc::new(Keeper::new(self.clone(), key, value)), CancellationToken::new());
         let (mut state, status) = keeper.subscribe();
-        let cleanup =
-            Cleanup::spawn(&self.cluster, |cleaner| keeper.run(events, stop.clone(), cleaner));
+        let (task, keeper) = (keeper.clone(), Arc::downgrade(&{ keeper }));
+        let cleanup = Cleanup::spawn(&self.cluster, |cleaner| {
+            task.run(if_absent, events, stop.clone(), cleaner)
+        });
         let _stop = stop.clone().drop_guard();
         state
             .find(Option::clone)
             .await
             .unwrap_or_else(|| Err(self.cluster.tasks.closed_error()))?;
         let (cluster, _keep_alive) = (self.cluster.clone(), keep_alive);
-        Ok(Registration { state, status, told: 0, cleanup, stop, _stop, cluster, _keep_alive })
+        Ok(Registration {
+            keeper,
+            state,
+            status,
+            told: 0.into(),
+            cleanup,
+            stop,
+            _stop,
+            cluster,
+            _keep_alive,
+        })
     }
 }
 
@@ -92,9 +111,11 @@ type Report = Option<Result<State>>;
 /// ```
 #[must_use = "dropping a registration deletes its record"]
 pub struct Registration {
+    keeper: Weak<Keeper>,
     state: latest::Receiver<Report>,
     status: StatusSender,
-    told: u64,
+    /// How many events the reader has had or skipped.
+    told: tokio::sync::Mutex<u64>,
     cleanup: Cleanup,
     stop: CancellationToken,
     _stop: DropGuard,
@@ -124,10 +145,10 @@ impl Registration {
     /// The next event, or `None` once the client is closed. A reader that falls behind hears only
     /// of the last loss. A permanent failure, such as a revoked token, is an error. The record is
     /// then deleted, or goes with its session.
-    pub async fn try_next(&mut self) -> Result<Option<RegistrationEvent>> {
-        let is_news = |report: &Report| !matches!(report, Some(Ok(s)) if s.events == self.told);
-        let report =
-            self.state.find(|report| is_news(report).then(|| report.clone())).await.flatten();
+    pub async fn try_next(&self) -> Result<Option<RegistrationEvent>> {
+        let (mut told, mut state) = (self.told.lock().await, self.state.clone());
+        let is_news = |report: &Report| !matches!(report, Some(Ok(s)) if s.events == *told);
+        let report = state.find(|report| is_news(report).then(|| report.clone())).await.flatten();
         let State { events, last_loss, .. } = match report {
             Some(Ok(state)) => state,
             ending => {
@@ -135,15 +156,25 @@ impl Registration {
                 return monitor::failure(&self.cluster, ending).map_or(Ok(None), Err);
             }
         };
-        if self.told % 2 == 1 {
-            self.told = events - events % 2;
+        if *told % 2 == 1 {
+            *told = events - events % 2;
             return Ok(Some(RegistrationEvent::Restored));
         }
-        self.told = (events - 1) | 1;
+        *told = (events - 1) | 1;
         Ok(last_loss.map(RegistrationEvent::Lost))
     }
 
-    /// Deletes the record and waits for that, up to the request timeout.
+    /// Changes the value, with no moment in which the record is missing. It is put back with that
+    /// value from now on. While another's record has the key, this fails with
+    /// [`Conflict`](crate::ErrorKind::Conflict) and changes nothing.
+    pub async fn update(&self, value: impl Into<Value>) -> Result<()> {
+        let (keeper, value) = (self.keeper.upgrade().ok_or_else(keeper::ended)?, value.into());
+        self.cluster.tasks.enter(keeper.update(value, &self.stop)).await
+    }
+
+    /// Deletes the record and waits for that, up to 2 s. After a
+    /// [`Timeout`](crate::ErrorKind::Timeout) the client goes on trying, and at the latest the
+    /// record goes with its session.
     pub async fn deregister(self) -> Result<()> {
         self.close().await
     }
@@ -151,7 +182,7 @@ impl Registration {
     /// Like [`deregister`](Self::deregister), through a shared reference. It may be called again.
     pub async fn close(&self) -> Result<()> {
         self.stop.cancel();
-        self.cleanup.wait().await
+        self.cleanup.wait_at_most(DEREGISTER_WAIT).await
     }
 }
 

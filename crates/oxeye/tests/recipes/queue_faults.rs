@@ -1,0 +1,140 @@
+//! Work queues through dead workers, lost replies, late writes and lost data.
+
+use oxeye::ErrorKind;
+use oxeye_testkit::{Cut, Method, simulate};
+use tokio::time::{sleep, timeout};
+
+use crate::queues::{drain, take};
+use crate::shared::{Intercepted, soon};
+use crate::support::{Stage, millis, seconds};
+
+#[test]
+fn a_paused_worker_is_told_first_and_its_late_ack_touches_no_job() {
+    simulate(1, async |network| {
+        let stage = Stage::start(&network, 1).await;
+        let (slow, other) = (stage.client().await.queue("q"), stage.direct().await.queue("q"));
+        other.push("first").await.unwrap();
+        let old = take(&slow).await;
+        stage.proxy.freeze();
+        let new = take(&other).await;
+        assert!(old.is_lost() && (new.id(), new.attempt()) == (old.id(), 2));
+        new.ack().await.unwrap();
+        other.push("second").await.unwrap();
+
+        stage.proxy.thaw();
+        assert_eq!(old.ack().await.unwrap_err().kind(), ErrorKind::SessionLost);
+        assert_eq!(drain(&slow).await, ["second"]);
+    });
+}
+
+#[test]
+fn a_push_whose_reply_is_lost_is_stored_once_even_if_it_is_done_meanwhile() {
+    for answered in 0..2 {
+        simulate(1, async |network| {
+            let stage = Stage::start(&network, 1).await;
+            let (producer, worker) =
+                (stage.client().await.queue("q"), stage.direct().await.queue("q"));
+            stage.proxy.calls(Method::WriteStream).delay(seconds(1));
+            let lose_reply = async {
+                sleep(millis(answered * 1000 + 500)).await;
+                let done = drain(&worker).await;
+                stage.proxy.open_calls(Method::WriteStream).cut(Cut::Reset);
+                done
+            };
+            let (pushed, early) = tokio::join!(producer.push("job"), lose_reply);
+            pushed.unwrap();
+            assert_eq!(early.len() as u64, answered);
+            assert_eq!([early, drain(&worker).await].concat(), ["job"]);
+        });
+    }
+}
+
+#[test]
+fn no_write_that_arrives_late_changes_a_job_under_a_reused_number() {
+    for step in ["draft", "waiting", "held", "done"] {
+        simulate(1, async |network| {
+            let stage = Stage::start(&network, 1).await;
+            let (client, mut late) = (stage.client().await, Intercepted::next(&stage, step));
+            let queue = client.queue("q");
+            queue.push("first").await.unwrap();
+            assert_eq!(drain(&queue).await, ["first"]);
+
+            client.delete_prefix("/oxeye/queue/").await.unwrap();
+            queue.push("second").await.unwrap();
+            late.deliver(&stage).await;
+            assert_eq!(drain(&queue).await, ["second"]);
+        });
+    }
+}
+
+#[test]
+fn a_take_and_an_ack_whose_replies_are_lost_happen_once() {
+    simulate(1, async |network| {
+        let stage = Stage::start(&network, 1).await;
+        let queue = stage.client().await.queue("q");
+        assert!(drain(&queue).await.is_empty());
+        queue.push("job").await.unwrap();
+        let fault = stage.proxy.calls(Method::WriteStream).drop_reply();
+        let job = take(&queue).await;
+        assert_eq!((fault.count(), job.attempt()), (1, 1));
+        let fault = stage.proxy.calls(Method::WriteStream).drop_reply();
+        job.ack().await.unwrap();
+        assert!(fault.count() == 1 && queue.is_empty().await.unwrap());
+    });
+}
+
+#[test]
+fn a_holder_is_told_when_its_job_is_deleted_or_restored_away() {
+    for restores in [false, true] {
+        simulate(1, async |network| {
+            let mut stage = Stage::start(&network, 1).await;
+            let client = stage.client().await;
+            let queue = client.queue("q");
+            assert!(drain(&queue).await.is_empty());
+            queue.push("job").await.unwrap();
+            let backup = stage.server.store().backup();
+            let job = take(&queue).await;
+            assert!(timeout(seconds(60), job.lost()).await.is_err());
+            match restores {
+                true => stage.server.restore(&backup).await.unwrap(),
+                false => drop(client.delete_prefix("/oxeye/queue/").await.unwrap()),
+            }
+            assert_eq!(soon(job.lost()).await.kind(), ErrorKind::LockLost);
+            assert_eq!(job.ack().await.unwrap_err().kind(), ErrorKind::LockLost);
+            assert_eq!(drain(&queue).await.len(), usize::from(restores));
+        });
+    }
+}
+
+#[test]
+fn a_job_whose_ack_a_restore_has_undone_is_taken_again() {
+    simulate(1, async |network| {
+        let mut stage = Stage::start(&network, 1).await;
+        let queue = stage.client().await.queue("q");
+        queue.push("job").await.unwrap();
+        let job = take(&queue).await;
+        let backup = stage.server.store().backup();
+        job.ack().await.unwrap();
+        stage.server.restore(&backup).await.unwrap();
+        assert_eq!(drain(&queue).await, ["job"]);
+    });
+}
+
+#[test]
+fn the_draft_of_a_push_that_was_given_up_holds_nothing_up_and_is_cleared() {
+    simulate(1, async |network| {
+        let stage = Stage::start(&network, 1).await;
+        let (producer, worker) = (stage.client().await.queue("q"), stage.direct().await);
+        stage.proxy.calls(Method::WriteStream).hold_replies();
+        assert!(timeout(seconds(1), producer.push("never")).await.is_err());
+        let (queue, drafts) =
+            (worker.queue("q"), || worker.list().prefix("/oxeye/queue/").collect());
+        queue.push("job").await.unwrap();
+        assert_eq!(drain(&queue).await, ["job"]);
+        assert_eq!(drafts().await.unwrap().len(), 2);
+        sleep(seconds(3601)).await;
+        assert!(drain(&queue).await.is_empty());
+        assert!(drain(&queue).await.is_empty());
+        assert!(drafts().await.unwrap().len() <= 1);
+    });
+}
