@@ -29,8 +29,8 @@ def value(client: oxeye.Client, key: str) -> bytes | None:
 
 
 def claims(client: oxeye.Client) -> int:
-    """How many hold or wait for locks."""
-    return sum(record.version.is_ephemeral for record in client.range_scan(prefix="/oxeye/lock/"))
+    """How many hold or wait for locks. An entry that was withdrawn is empty."""
+    return sum(bool(entry.value) for entry in client.range_scan(prefix="/oxeye/lock/"))
 
 
 @contextmanager

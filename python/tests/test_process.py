@@ -195,20 +195,21 @@ def test_warnings_reach_logging(proxy: oxeye.Proxy, caplog: pytest.LogCaptureFix
 
 def test_a_handler_that_blocks_holds_up_no_heartbeat(address: str) -> None:
     source = """
-        import logging, threading, time
+        import contextlib, logging, threading, time
         stuck, go_on, messages = threading.Event(), threading.Event(), []
 
         class Stuck(logging.Handler):
             def emit(self, record):
                 stuck.set(), go_on.wait(), messages.append(record.getMessage())
 
-        logging.basicConfig(level=logging.DEBUG, handlers=[Stuck()])
-        options = {"session_timeout": 2, "subscription_max_age": 0.02}
-        with oxeye.Client(sys.argv[1], **options) as client, client.lock("a"):
-            with client.notifications() as events:
-                stuck.wait(), time.sleep(3)
-                while sum(it.renewals for it in events.status().shards.values()) < 1100:
-                    time.sleep(0.05)
+        logging.basicConfig(handlers=[Stuck()])
+        with oxeye.Client(sys.argv[1], session_timeout=2) as client, client.lock("a"):
+            # Each panic is logged, and these are more than the queue holds.
+            for _ in range(3000):
+                with contextlib.suppress(oxeye.InternalError):
+                    oxeye._native._panic(is_async=False)
+                stuck.wait()
+            time.sleep(3)
         go_on.set()
         while not any("since logging fell behind" in it for it in messages):
             time.sleep(0.05)

@@ -186,7 +186,7 @@ def test_metrics(address: str, connect: Connect, client: oxeye.Client) -> None:
         client.metrics()
     client = connect(address, metrics=True)
     client.put_many(dict.fromkeys("abc", ""))
-    puts = {"namespace": "default", "operation": "put", "outcome": "ok"}
+    puts = {"operation": "put", "outcome": "ok"}
     eventually(
         lambda: (
             ("oxeye.operation.duration", 3)

@@ -12,7 +12,7 @@ def test_a_server_on_disk_keeps_its_data(tmp_path: Path) -> None:
     with oxeye.Server(data_dir=tmp_path) as server, oxeye.Client(server.address) as client:
         client.put("/a", "1")
         assert "oxeye_" in server.metrics()
-        with pytest.raises(oxeye.ServerError, match="in use"):
+        with pytest.raises(oxeye.ServerError, match="another server has it open"):
             oxeye.Server(data_dir=tmp_path)
     assert repr(server) == f"<oxeye.Server {server.address} closed>"
     with oxeye.Server(data_dir=str(tmp_path)) as server, oxeye.Client(server.address) as client:
