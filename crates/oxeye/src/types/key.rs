@@ -8,26 +8,33 @@ use std::ops::Deref;
 
 use bytes::Bytes;
 
-const INLINE_BYTES: usize = 38;
+const INLINE_BYTES: usize = 39;
 /// Shorter pieces of a reply are copied, so that keeping one does not keep the whole reply.
 const SHARED_FROM: usize = 16 << 10;
 
 /// Immutable bytes that are cheap to clone. Short ones need no allocation.
 #[derive(Clone)]
 enum Blob {
-    Inline { length: u8, bytes: [u8; INLINE_BYTES] },
+    Inline(Inline),
     Shared(Bytes),
 }
+
+/// The bytes, and their number last. It is whole words, since moving it in pieces of odd sizes
+/// stalls the processor.
+#[derive(Clone, Copy)]
+#[repr(align(8))]
+struct Inline([u8; INLINE_BYTES + 1]);
 
 impl Blob {
     #[inline]
     fn copy(source: &[u8]) -> Self {
-        let mut bytes = [0; INLINE_BYTES];
-        match bytes.get_mut(..source.len()) {
-            Some(used) => used.copy_from_slice(source),
-            None => return Self::Shared(Bytes::copy_from_slice(source)),
+        if source.len() > INLINE_BYTES {
+            return Self::Shared(Bytes::copy_from_slice(source));
         }
-        Self::Inline { length: source.len() as u8, bytes }
+        let mut bytes = [0; INLINE_BYTES + 1];
+        bytes[..source.len()].copy_from_slice(source);
+        bytes[INLINE_BYTES] = source.len() as u8;
+        Self::Inline(Inline(bytes))
     }
 }
 
@@ -42,7 +49,7 @@ macro_rules! blob {
             #[inline]
             pub fn as_bytes(&self) -> &[u8] {
                 match &self.0 {
-                    Blob::Inline { length, bytes } => &bytes[..usize::from(*length)],
+                    Blob::Inline(Inline(bytes)) => &bytes[..usize::from(bytes[INLINE_BYTES])],
                     Blob::Shared(bytes) => bytes,
                 }
             }
@@ -70,6 +77,7 @@ macro_rules! blob {
         }
 
         impl Default for $name {
+            #[inline]
             fn default() -> Self {
                 Self(Blob::copy(&[]))
             }
@@ -126,7 +134,7 @@ macro_rules! blob {
             fn from(blob: $name) -> Self {
                 match blob.0 {
                     Blob::Shared(bytes) => bytes,
-                    Blob::Inline { .. } => Bytes::copy_from_slice(&blob),
+                    Blob::Inline(_) => Bytes::copy_from_slice(&blob),
                 }
             }
         }

@@ -1,10 +1,13 @@
-//! A batch of events, decoded once for all its subscribers.
+//! A batch of events, read once for all its subscribers. Each makes its own [`Event`]s from it.
 
+use std::ops::Range;
+
+use bytes::Bytes;
 use oxeye_proto::fields::{self, Field, Malformed};
 use oxeye_proto::messages::NotificationType;
 
 use super::continuity::Stamp;
-use crate::types::{Error, Event, GapReason, Key, Result};
+use crate::types::{Error, Event, GapReason, Result, Value};
 
 /// What a batch weighs besides its events.
 const OVERHEAD: usize = 256;
@@ -13,8 +16,11 @@ const CHOSEN_IDS: i64 = 1 << 52;
 
 #[derive(Debug, Default)]
 pub(super) struct Batch {
+    message: Value,
+    shard: i64,
+    offset: i64,
     /// The events about one record, by the bytes of their keys.
-    pub(super) records: Vec<Event>,
+    pub(super) records: Vec<Entry>,
     /// What applies after them: range deletes, the puts that have outlived those, and gaps.
     pub(super) rest: Vec<Event>,
     /// About how much memory it holds.
@@ -25,11 +31,20 @@ pub(super) struct Batch {
     pub(super) chosen_version_id: Option<i64>,
 }
 
+/// An event about one record.
+#[derive(Debug)]
+pub(super) struct Entry {
+    kind: NotificationType,
+    /// Where its key lies in the message.
+    key: Range<u32>,
+    version_id: i64,
+}
+
 /// An encoded `NotificationBatch` whose header has been read.
 pub(super) struct RawBatch<'a> {
     pub(super) stamp: Stamp,
     entries: usize,
-    message: &'a [u8],
+    message: &'a Bytes,
     /// The shard that was asked. The batches that a split's child inherits bear the parent's id.
     shard: i64,
 }
@@ -39,10 +54,33 @@ impl Batch {
         Self { rest: vec![Event::Gap { shard, reason }], weight: OVERHEAD, ..Self::default() }
     }
 
-    /// Adds an encoded `NotificationEntry`.
+    #[inline]
+    pub(super) fn key(&self, entry: &Entry) -> &[u8] {
+        entry.key(&self.message)
+    }
+
+    /// The event at `place` among the records and then the rest.
+    #[inline]
+    pub(super) fn event(&self, place: usize) -> Event {
+        let Some(entry @ &Entry { kind, version_id, .. }) = self.records.get(place) else {
+            return self.rest[place - self.records.len()].clone();
+        };
+        let (key, shard, offset) = (self.key(entry).into(), self.shard, self.offset);
+        match kind {
+            NotificationType::KeyCreated => Event::Created { key, version_id, shard, offset },
+            NotificationType::KeyModified => Event::Modified { key, version_id, shard, offset },
+            _ => Event::Deleted { key, shard, offset },
+        }
+    }
+
+    pub(super) fn retain_records(&mut self, keeps: impl Fn(&[u8]) -> bool) {
+        self.records.retain(|entry| keeps(entry.key(&self.message)));
+    }
+
+    /// Adds an encoded `NotificationEntry`, which lies in `message`.
     #[inline(always)]
-    fn add(&mut self, entry: &[u8], shard: i64, offset: i64) -> Result<(), Malformed> {
-        let (mut key, mut end, mut kind, mut version) = (&[][..], &[][..], 0, None);
+    fn add(&mut self, entry: &[u8], message: &[u8]) -> Result<(), Malformed> {
+        let (mut key, mut end, mut kind, mut version) = (&entry[..0], &[][..], 0, None);
         fields::each(entry, |number, field| match (number, field) {
             (1, Field::Bytes(bytes)) => {
                 key = bytes;
@@ -68,27 +106,31 @@ impl Batch {
             }
             None => {}
         }
-        let (key, version_id) = (Key::from(key), version.unwrap_or(-1));
-        let Self { records, rest, .. } = self;
+        let (shard, offset) = (self.shard, self.offset);
         match NotificationType::try_from(kind) {
-            Ok(NotificationType::KeyCreated) => {
-                records.push(Event::Created { key, version_id, shard, offset })
-            }
-            Ok(NotificationType::KeyModified) => {
-                records.push(Event::Modified { key, version_id, shard, offset })
-            }
-            Ok(NotificationType::KeyDeleted) => records.push(Event::Deleted { key, shard, offset }),
             Ok(NotificationType::KeyRangeDeleted) => {
-                rest.push(Event::RangeDeleted { start: key, end: end.into(), shard, offset })
+                self.rest.push(Event::range_deleted(key, end, shard, offset))
             }
-            Err(_) => rest.push(Event::Gap { shard, reason: GapReason::UnknownEvent }),
+            Ok(kind) => {
+                let start = (key.as_ptr().addr() - message.as_ptr().addr()) as u32;
+                let (key, version_id) = (start..start + key.len() as u32, version.unwrap_or(-1));
+                self.records.push(Entry { kind, key, version_id });
+            }
+            Err(_) => self.rest.push(Event::Gap { shard, reason: GapReason::UnknownEvent }),
         }
         Ok(())
     }
 }
 
+impl Entry {
+    #[inline]
+    fn key<'a>(&self, message: &'a [u8]) -> &'a [u8] {
+        &message[self.key.start as usize..self.key.end as usize]
+    }
+}
+
 impl<'a> RawBatch<'a> {
-    pub(super) fn read(message: &'a [u8], shard: i64) -> Result<Self> {
+    pub(super) fn read(message: &'a Bytes, shard: i64) -> Result<Self> {
         let (mut named, mut offset, mut timestamp, mut entries) = (0, 0, 0, 0);
         fields::each(message, |number, field| {
             match (number, field) {
@@ -116,18 +158,22 @@ impl<'a> RawBatch<'a> {
 
     pub(super) fn events(&self) -> Result<Batch> {
         let mut batch = Batch {
+            message: Value::from_wire(self.message),
+            shard: self.shard,
+            offset: self.stamp.offset,
             records: Vec::with_capacity(self.entries),
             weight: OVERHEAD,
             ..Batch::default()
         };
         fields::each(self.message, |number, field| match (number, field) {
-            (4, Field::Bytes(entry)) => batch.add(entry, self.shard, self.stamp.offset),
+            (4, Field::Bytes(entry)) => batch.add(entry, self.message),
             _ => Ok(()),
         })
         .map_err(Error::protocol)?;
         // Older servers send them in any order.
-        if !batch.records.is_sorted_by_key(Event::key) {
-            batch.records.sort_by(|a, b| a.key().cmp(&b.key()));
+        let key = |entry: &Entry| entry.key(self.message);
+        if !batch.records.is_sorted_by_key(key) {
+            batch.records.sort_by_key(key);
         }
         Ok(batch)
     }

@@ -46,9 +46,9 @@ use crate::watch::{Cursor, Watches};
 pub struct Notifications {
     handle: Arc<Handle>,
     keep_alive: KeepAlive,
-    /// The batch that is being handed over, and its events that are left.
+    /// The batch that is being handed over, and the places of its events that are left.
     queued: Option<QueuedBatch>,
-    events: VecDeque<Event>,
+    events: VecDeque<usize>,
     /// Whether `receive` has returned those.
     is_received: bool,
 }
@@ -88,7 +88,7 @@ impl Notifications {
     pub async fn receive(&mut self) -> Result<Option<Vec<Event>>> {
         let found = std::future::poll_fn(|cx| self.poll_events(cx)).await.transpose()?;
         self.is_received = found.is_some();
-        Ok(found.map(|()| self.events.iter().cloned().collect()))
+        Ok(found.map(|()| self.left()))
     }
 
     /// Moves past the batch that [`receive`](Self::receive) has returned, if there is one.
@@ -164,15 +164,23 @@ impl Notifications {
 
     #[inline]
     fn poll_event(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Event>>> {
-        if self.events.len() <= 1 || self.handle.queue.consumer.is_closed() {
-            if ready!(self.poll_events(cx)?).is_none() {
-                return Poll::Ready(Ok(None));
-            }
-            if self.events.len() == 1 {
-                self.handled();
-            }
+        if (self.events.is_empty() || self.handle.queue.consumer.is_closed())
+            && ready!(self.poll_events(cx)?).is_none()
+        {
+            return Poll::Ready(Ok(None));
         }
-        Poll::Ready(Ok(self.events.pop_front()))
+        let next = self.queued.as_ref().zip(self.events.pop_front());
+        let event = next.map(|(queued, place)| queued.batch.event(place));
+        if self.events.is_empty() {
+            self.handled();
+        }
+        Poll::Ready(Ok(event))
+    }
+
+    /// The events of the present batch that have not been handed over.
+    fn left(&self) -> Vec<Event> {
+        let batch = &self.queued.as_ref().expect("they are from it").batch;
+        self.events.iter().map(|place| batch.event(*place)).collect()
     }
 
     /// Makes sure that there are events to hand over.
@@ -181,16 +189,10 @@ impl Notifications {
         if self.events.is_empty() || queue.consumer.is_closed() {
             (self.queued, self.is_received) = (None, false);
             let queued = ready!(queue.consumer.poll(cx)?);
-            let Some(mut queued) = queued else { return Poll::Ready(None) };
-            match Arc::get_mut(&mut queued.batch).filter(|_| queue.filter.keeps_all()) {
-                // The batch's last reader need not copy it.
-                Some(batch) => {
-                    batch.records.append(&mut batch.rest);
-                    self.events = std::mem::take(&mut batch.records).into();
-                }
-                None => self.events.extend(queue.filter.select(&queued.batch).cloned()),
-            }
-            let gaps = || self.events.iter().filter(|e| matches!(e, Event::Gap { .. })).count();
+            let Some(queued) = queued else { return Poll::Ready(None) };
+            queue.filter.select(&queued.batch).for_each(|place| self.events.push_back(place));
+            let gaps =
+                || queued.batch.rest.iter().filter(|e| matches!(e, Event::Gap { .. })).count();
             self.handle.watches.cluster.metrics.events(self.events.len(), gaps);
             self.queued = Some(queued);
         }
@@ -238,7 +240,11 @@ impl Deliver for Notifications {
     }
 
     fn poll_item(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Vec<Event>>>> {
-        self.poll_events(cx).map_ok(|()| std::mem::take(&mut self.events).into())
+        self.poll_events(cx).map_ok(|()| {
+            let events = self.left();
+            self.events.clear();
+            events
+        })
     }
 
     fn handled(&mut self) {

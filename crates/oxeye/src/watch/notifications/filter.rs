@@ -18,33 +18,25 @@ impl Filter {
         !self.start.is_empty() || !self.end.is_empty()
     }
 
-    pub(super) fn keeps_all(&self) -> bool {
-        self.prefix.is_empty() && !self.has_range()
-    }
-
-    /// The wanted events of `batch`, in the order in which they apply.
-    pub(super) fn select<'a>(&'a self, batch: &'a Batch) -> impl Iterator<Item = &'a Event> {
-        let prefix = Some(&self.prefix);
-        let has_prefix =
-            |event: &Event| event.key().is_some_and(|key| key.starts_with(&self.prefix));
-        let records = &batch.records[batch.records.partition_point(|event| event.key() < prefix)..];
-        let records = &records[..records.partition_point(has_prefix)];
-        let ranged = self.has_range();
-        let records = records
-            .iter()
-            .filter(move |event| !ranged || event.key().is_some_and(|key| self.in_range(key)));
-        records.chain(batch.rest.iter().filter(move |event| match event {
+    /// The [places](Batch::event) of the wanted events of `batch`, in the order in which they apply.
+    pub(super) fn select(&self, batch: &Batch) -> impl Iterator<Item = usize> {
+        let (records, prefix, ranged) = (&batch.records, &*self.prefix, self.has_range());
+        let first = records.partition_point(|it| batch.key(it) < prefix);
+        let count = records[first..].partition_point(|it| batch.key(it).starts_with(prefix));
+        let is_wanted = move |&at: &usize| !ranged || self.in_range(batch.key(&records[at]));
+        let rest = (records.len()..).zip(&batch.rest).filter(move |(_, event)| match event {
             Event::RangeDeleted { start, .. } => self.reaches_past(start),
-            _ => event.key().is_none_or(|key| has_prefix(event) && self.in_range(key)),
-        }))
+            _ => event.key().is_none_or(|key| key.starts_with(prefix) && self.in_range(key)),
+        });
+        (first..first + count).filter(is_wanted).chain(rest.map(|(place, _)| place))
     }
 
-    fn in_range(&self, key: &Key) -> bool {
+    fn in_range(&self, key: &[u8]) -> bool {
         self.order.is_none_or(|order| order.compare(key, &self.start).is_ge())
             && self.is_before_end(key)
     }
 
-    fn is_before_end(&self, key: &Key) -> bool {
+    fn is_before_end(&self, key: &[u8]) -> bool {
         self.end.is_empty() || self.order.is_none_or(|order| order.compare(key, &self.end).is_lt())
     }
 
@@ -80,12 +72,12 @@ mod tests {
         let entries = [("z", 0), ("a", 0), ("a!", 3), ("m", 1), ("m/x", 2), ("x", 3), ("y", 99)];
         let message =
             NotificationBatch { notifications: entries.map(entry).into(), ..Default::default() };
-        let name = |event: &Event| match event {
+        let name = |event: Event| match &event {
             Event::RangeDeleted { start, .. } => format!("{start}.."),
             _ => event.key().map_or("gap".into(), Key::to_string),
         };
-        let batch = RawBatch::read(&message.encode_to_vec(), 0).unwrap().events().unwrap();
-        filter.select(&batch).map(name).collect()
+        let batch = RawBatch::read(&message.encode_to_vec().into(), 0).unwrap().events().unwrap();
+        filter.select(&batch).map(|place| name(batch.event(place))).collect()
     }
 
     #[test]

@@ -63,7 +63,8 @@ impl ShardProber {
             };
             ranges.iter().any(|range| ORDERS.into_iter().any(|order| holds(range, order)))
         };
-        let puts = batch.records.iter().filter(|event| event.version_id().is_some());
+        let records = (0..batch.records.len()).map(|place| batch.event(place));
+        let puts = records.filter(|event| event.version_id().is_some());
         let inside: Vec<_> = puts.filter(|put| put.key().is_some_and(is_inside)).collect();
         let versions = self.versions(inside.iter().filter_map(|put| put.key().cloned())).await?;
         let has_outlived = |put: &Event, version: Version| {
@@ -72,9 +73,11 @@ impl ShardProber {
             put.version_id() == Some(version.version_id) || is_overwritten
         };
         let mut last: Vec<_> = (inside.into_iter().zip(versions))
-            .filter_map(|(put, version)| has_outlived(put, version?).then(|| put.clone()))
+            .filter_map(|(put, version)| has_outlived(&put, version?).then_some(put))
             .collect();
-        batch.records.retain(|event| last.binary_search_by_key(&event.key(), Event::key).is_err());
+        let is_last =
+            |key: &[u8]| last.binary_search_by_key(&Some(&key.into()), Event::key).is_ok();
+        batch.retain_records(|key| !is_last(key));
         last.extend(self.hidden_puts(&ranges, moment).await?);
         batch.rest.retain(|event| bounds(event).is_none_or(|(start, _)| !void.contains(&&start)));
         batch.rest.extend(last);
@@ -102,7 +105,7 @@ impl ShardProber {
         for (key, version) in keys.iter().zip(self.versions(keys.iter().cloned()).await?) {
             let Some(version) = version else { continue };
             let has_event = version.modified_timestamp > time
-                || batch.records.binary_search_by_key(&Some(key), Event::key).is_ok();
+                || batch.records.binary_search_by_key(&&**key, |it| batch.key(it)).is_ok();
             let is_older = at.previous_id.map(|id| version.version_id <= id).filter(|_| !has_event);
             if version.created_timestamp < time || is_older == Some(true) {
                 return Ok(Some(false));
