@@ -2,7 +2,7 @@
 
 use bytes::{Buf, Bytes, BytesMut};
 use prost::Message;
-use prost::encoding::{encode_varint, encoded_len_varint};
+use prost::encoding::encoded_len_varint;
 
 /// The length of a frame's header.
 pub const HEADER: usize = 5;
@@ -38,6 +38,16 @@ pub fn append(frames: &mut Vec<u8>, message: &[u8]) {
 fn header(length: usize) -> [u8; HEADER] {
     let [a, b, c, d] = u32::try_from(length).expect("messages are below 4 GiB").to_be_bytes();
     [0, a, b, c, d]
+}
+
+/// Appends a varint. Unlike prost's, it is inlined.
+#[inline(always)]
+pub fn encode_varint(mut value: u64, buffer: &mut Vec<u8>) {
+    while value >= 0x80 {
+        buffer.push(value as u8 | 0x80);
+        value >>= 7;
+    }
+    buffer.push(value as u8);
 }
 
 /// Writes a `bytes` field whose number is below 16, straight from a slice.

@@ -1,6 +1,7 @@
 //! The key hash, and the ranges of it that shards own.
 
 /// The hash that picks a key's shard: the low 32 bits of XXH3-64.
+#[inline]
 pub fn key_hash(key: &[u8]) -> u32 {
     xxhash_rust::xxh3::xxh3_64(key) as u32
 }

@@ -36,6 +36,7 @@ const ESCAPED: &AsciiSet = &{
 };
 
 /// Whether `key` is internal.
+#[inline]
 pub fn is_internal(key: &[u8]) -> bool {
     key.starts_with(PREFIX)
 }

@@ -45,8 +45,9 @@ mod types;
 mod watch;
 
 pub use api::{
-    Client, ClientBuilder, Delete, DeleteRange, Get, Lock, MirrorBuilder, NotificationsBuilder,
-    Put, Scan, SequenceUpdatesBuilder, SharedResources, Update, blocking, request,
+    Bulk, Client, ClientBuilder, Delete, DeleteRange, Get, Lock, MirrorBuilder,
+    NotificationsBuilder, Operation, Put, Scan, SequenceUpdatesBuilder, SharedResources, Update,
+    blocking, request,
 };
 pub use cluster::ShardUpdates;
 pub use recipes::{

@@ -5,6 +5,7 @@
 
 pub mod blocking;
 mod builder;
+mod bulk;
 mod client;
 #[cfg(feature = "json")]
 mod json;
@@ -18,6 +19,7 @@ mod update;
 mod writes;
 
 pub use builder::ClientBuilder;
+pub use bulk::{Bulk, Operation};
 pub use client::Client;
 pub use reads::{Get, Scan};
 pub use recipes::{Lock, MirrorBuilder};

@@ -10,7 +10,7 @@ use oxeye_testkit::internal::proto::messages::{ReadRequest, WriteRequest};
 use oxeye_testkit::{Code, Method, simulate};
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::common::{fails, value};
+use crate::common::{append, fails, value};
 use crate::support::{Stage, millis, seconds};
 
 #[test]
@@ -157,4 +157,47 @@ async fn writes_that_a_server_has_no_memory_for_are_sent_again_in_order() {
         assert_eq!(reply.await.unwrap().version.modifications, round);
     }
     assert!(server.metrics().to_string().contains("ResourceExhausted"));
+}
+
+#[test]
+fn puts_that_travel_together_are_refused_and_withdrawn_one_by_one() {
+    simulate(0, async |network| {
+        let stage = Stage::start(&network, 1).await;
+        let client = stage.client().await;
+        client.put("/b", "old").await.unwrap();
+        let writes = stage.proxy.calls(Method::WriteStream).record::<WriteRequest>();
+        let create = |key| client.put(key, "new").if_absent().enqueue();
+
+        let [a, b, c] = ["/a", "/b", "/c"].map(create);
+        assert_eq!(fails(b.await, ErrorKind::Conflict, "exists").key().unwrap(), "/b");
+        assert_eq!([a.await.unwrap().key, c.await.unwrap().key], ["/a", "/c"]);
+
+        let [d, withdrawn, f] = ["/d", "/e", "/f"].map(create);
+        drop(withdrawn);
+        tokio::try_join!(d, f).unwrap();
+        assert_eq!(client.list().collect().await.unwrap(), ["/a", "/b", "/c", "/d", "/f"]);
+        let places = |batch: WriteRequest| Vec::from_iter(batch.puts.iter().map(|it| it.op_index));
+        assert_eq!(
+            Vec::from_iter(writes.take().into_iter().map(places)),
+            [&[0, 1, 2][..], &[0, 1]]
+        );
+    });
+}
+
+#[test]
+fn overwriting_a_key_of_a_sequence_costs_its_next_put_no_read() {
+    simulate(0, async |network| {
+        let stage = Stage::start(&network, 1).await;
+        let client = stage.client().await;
+        let first = append(&client, "v").await.unwrap();
+        let reads = stage.proxy.calls(Method::Read).record::<ReadRequest>();
+        client.put(&first.key, "w").partition_key("q").if_version(first.version.id).await.unwrap();
+        append(&client, "v").await.unwrap();
+        assert_eq!(reads.take().len(), 0);
+
+        // One among others that makes a key there does.
+        client.put_many(["/a", "/q-00000000000000000009"].map(|key| (key, "v"))).await.unwrap();
+        append(&client, "v").await.unwrap();
+        assert_eq!(reads.take().len(), 1);
+    });
 }

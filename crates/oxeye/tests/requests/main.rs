@@ -7,6 +7,7 @@ mod basics;
 mod batching;
 mod bindings;
 mod blocking;
+mod bulk;
 mod closing;
 mod common;
 mod connecting;

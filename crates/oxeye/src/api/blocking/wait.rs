@@ -2,7 +2,7 @@
 
 use super::{Iter, block_on};
 use crate::api::{
-    Client, Delete, DeleteRange, Get, Lock, MirrorBuilder, NotificationsBuilder, Put, Scan,
+    Bulk, Client, Delete, DeleteRange, Get, Lock, MirrorBuilder, NotificationsBuilder, Put, Scan,
     SequenceUpdatesBuilder, Update,
 };
 use crate::recipes::{LockGuard, Mirror};
@@ -101,6 +101,16 @@ macro_rules! send {
 }
 
 send!(Put Delete DeleteRange);
+
+impl<T> sealed::Sealed for Bulk<'_, T> {}
+
+impl<'a, T: Send + 'a> Wait for Bulk<'a, T> {
+    type Output = Vec<T>;
+
+    fn wait(self) -> Result<Vec<T>> {
+        block_on(&self.client.clone(), self)?
+    }
+}
 
 impl<T> sealed::Sealed for Pending<T> {}
 

@@ -9,7 +9,6 @@ use tokio::sync::{Notify, Semaphore, SemaphorePermit};
 use super::backlog::{Admission, Backlog};
 use super::{Job, Queue, Share, Ticket};
 use crate::cluster::{Cluster, ShardKey, ShardMap};
-use crate::requests::prefetch::prefetch_beyond;
 use crate::runtime::lock;
 use crate::types::Result;
 
@@ -101,13 +100,21 @@ impl<J: Job> Dispatcher<J> {
         room.forget();
     }
 
+    /// Like [`try_admit`](Self::try_admit), for an operation that must overtake no waiting one.
+    #[inline]
+    pub(crate) fn try_admit_in_order(
+        &self,
+        ticket: &mut Ticket,
+        size: usize,
+    ) -> Option<SemaphorePermit<'_>> {
+        if self.backlog.is_active() { None } else { self.try_admit(ticket, size) }
+    }
+
     /// Gives `job` its place behind all that were submitted before. If it has to wait there for
     /// room or for the shards to be known, the result tells when that is over.
     #[inline]
     pub(crate) fn submit(self: &Arc<Self>, mut job: J, size: usize) -> Option<Admission<J>> {
-        if !self.backlog.is_active()
-            && let Some(room) = self.try_admit(job.ticket_mut(), size)
-        {
+        if let Some(room) = self.try_admit_in_order(job.ticket_mut(), size) {
             self.charge(job.ticket_mut(), room);
             self.enqueue(job);
             return None;
@@ -205,10 +212,9 @@ fn route<J: Job>(table: &[Row<J>], mut job: J, unwanted: &mut Vec<J>) {
 impl<J: Job> Inbox<J> {
     #[inline]
     fn push(&self, job: J, unwanted: &mut Vec<J>) {
-        self.change(|jobs| {
-            let Some(jobs) = jobs else { return unwanted.push(job) };
-            jobs.push_back(job);
-            jobs.back().inspect(|last| prefetch_beyond(*last, 2));
+        self.change(|jobs| match jobs {
+            Some(jobs) => jobs.push_back(job),
+            None => unwanted.push(job),
         });
     }
 

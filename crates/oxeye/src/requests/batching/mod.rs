@@ -5,6 +5,7 @@
 
 mod backlog;
 mod dispatch;
+mod group;
 mod queue;
 
 use std::sync::Arc;
@@ -16,7 +17,9 @@ use tokio::time::Instant;
 use crate::cluster::Target;
 use crate::types::Error;
 
+pub(crate) use backlog::Admission;
 pub(crate) use dispatch::Dispatcher;
+pub(crate) use group::Group;
 pub(crate) use queue::{Queue, Wake};
 
 /// An operation, or a group of them, with the means to answer.
@@ -43,9 +46,7 @@ pub(crate) trait Job: Sized + Send + 'static {
     }
 
     /// Gives `each` its operations as jobs of their own, which can go different ways.
-    fn take_apart(self, mut each: impl FnMut(Self)) {
-        each(self);
-    }
+    fn take_apart(self, each: impl FnMut(Self));
 }
 
 /// A job's part of the limit on pending bytes, which dropping gives back.
@@ -58,24 +59,7 @@ struct Share {
 impl Drop for Share {
     #[inline]
     fn drop(&mut self) {
-        if self.bytes > 0 {
-            self.room.add_permits(self.bytes);
-        }
-    }
-}
-
-/// The room of answered jobs. It is given back in one step, when this is dropped.
-#[derive(Default)]
-pub(crate) struct Vacated(Option<Share>);
-
-impl Vacated {
-    #[inline]
-    pub(crate) fn add(&mut self, job: &mut impl Job) {
-        match (&mut self.0, job.ticket_mut().share.take()) {
-            (Some(all), Some(mut share)) => all.bytes += std::mem::take(&mut share.bytes),
-            (None, share) => self.0 = share,
-            (_, None) => {}
-        }
+        self.room.add_permits(self.bytes);
     }
 }
 

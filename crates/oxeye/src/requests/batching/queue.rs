@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use oxeye_proto::latest;
 use tokio::sync::Notify;
+use tokio::task::yield_now;
 use tokio::time::{Instant, Sleep, sleep};
 
 use super::dispatch::Inbox;
@@ -114,7 +115,11 @@ impl<J: Job> Queue<J> {
                 return Wake::Tick;
             }
             () = or_pending(self.rest.as_mut()) => self.rest = None,
-            () = self.inbox.arrived.notified() => {}
+            // New jobs could not pass those that are stuck here, so they wait for the next tick.
+            () = self.inbox.arrived.notified(), if self.jobs.is_empty() => if busy {
+                // A runtime with several threads runs a woken task next. Other callers go first.
+                yield_now().await;
+            },
             _ = self.routing.changed() => {}
         }
         Wake::Work
@@ -149,17 +154,6 @@ impl<J: Job> Queue<J> {
         self.rest.is_some()
     }
 
-    /// How many jobs the next batch can hold at most.
-    pub(crate) fn batch_capacity(&self) -> usize {
-        self.jobs.len().min(self.cluster.config.batch_operations)
-    }
-
-    /// The job that will be at the front after `places` more.
-    #[inline]
-    pub(crate) fn upcoming(&self, places: usize) -> Option<&J> {
-        self.jobs.get(places)
-    }
-
     /// The next job that is still wanted here.
     #[inline]
     pub(crate) fn front(&mut self) -> Option<&mut J> {
@@ -179,6 +173,13 @@ impl<J: Job> Queue<J> {
     pub(crate) fn pop_if(&mut self, fits: impl FnOnce(&J) -> bool) -> Option<J> {
         self.moving = true;
         if fits(self.jobs.front()?) { self.jobs.pop_front() } else { None }
+    }
+
+    /// Replaces the front job by its operations.
+    pub(crate) fn take_front_apart(&mut self) {
+        let mut parts = Vec::new();
+        self.jobs.pop_front().into_iter().for_each(|job| job.take_apart(|it| parts.push(it)));
+        self.requeue(parts.into_iter());
     }
 
     /// Answers the front job with `error`.

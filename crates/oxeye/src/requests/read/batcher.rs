@@ -2,7 +2,6 @@
 
 use std::collections::VecDeque;
 use std::sync::Mutex;
-use std::task::Waker;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -18,8 +17,7 @@ use tracing::Instrument;
 use super::group::GetGroup;
 use crate::cluster::{Cluster, Place};
 use crate::requests::batching::{Job, Queue};
-use crate::requests::prefetch::{FOLLOWER, wake_all};
-use crate::requests::reply::Answer;
+use crate::requests::reply::Delivery;
 use crate::runtime::lock;
 use crate::transport::Address;
 use crate::types::{Error, ErrorKind, Result};
@@ -56,11 +54,12 @@ pub(super) async fn run(mut queue: Queue<GetGroup>) {
             Place::Replaced if in_flight.is_empty() => return queue.hand_over(),
             Place::Replaced | Place::Unknown => {}
         }
+        let busy = !in_flight.is_empty();
         tokio::select! {
             biased;
             () = &mut closing => return queue.close(),
             Some(outcome) = in_flight.next() => settle(&mut queue, outcome),
-            _ = queue.wait(false) => {}
+            _ = queue.wait(busy) => {}
         }
     }
 }
@@ -72,27 +71,30 @@ fn cut(queue: &mut Queue<GetGroup>) -> Option<VecDeque<GetGroup>> {
     let first = queue.pop_if(|_| true)?;
     let internal = first.internal;
     let (mut gets, mut bytes, mut groups) =
-        (first.len(), first.encoded.len(), VecDeque::from([first]));
+        (first.gets.len(), first.gets.encoded.len(), VecDeque::from([first]));
     while is_shared
         && queue.front().is_some()
         && let Some(group) = queue.pop_if(|group| {
             !group.alone
                 && group.internal == internal
-                && gets + group.len() <= most
-                && bytes + group.encoded.len() <= max_bytes
+                && gets + group.gets.len() <= most
+                && bytes + group.gets.encoded.len() <= max_bytes
         })
     {
-        (gets, bytes) = (gets + group.len(), bytes + group.encoded.len());
+        (gets, bytes) = (gets + group.gets.len(), bytes + group.gets.encoded.len());
         groups.push_back(group);
     }
     Some(groups)
 }
 
 fn encode(shard: i64, groups: &VecDeque<GetGroup>) -> Bytes {
-    frame::build(groups.iter().map(|group| group.encoded.len()).sum::<usize>() + 12, |buffer| {
-        int64::encode(1, &shard, buffer);
-        groups.iter().for_each(|group| buffer.extend_from_slice(&group.encoded));
-    })
+    frame::build(
+        groups.iter().map(|group| group.gets.encoded.len()).sum::<usize>() + 12,
+        |buffer| {
+            int64::encode(1, &shard, buffer);
+            groups.iter().for_each(|group| buffer.extend_from_slice(&group.gets.encoded));
+        },
+    )
 }
 
 async fn send(
@@ -104,14 +106,14 @@ async fn send(
 ) -> BatchOutcome {
     let deadline =
         groups.front().and_then(|group| group.ticket().deadline()).unwrap_or_else(Instant::now);
-    let (request, gets) = (encode(shard, &groups), groups.iter().map(GetGroup::len).sum());
+    let (request, gets) = (encode(shard, &groups), groups.iter().map(|it| it.gets.len()).sum());
     let flight = cluster.metrics.batch("read", shard, gets, request.len());
     let unanswered = Mutex::new(groups);
     let read = async {
         let mut call = cluster.pool.call(&address, Method::Read, request).await?;
         while let Some(message) = call.message().await? {
-            let callers = answer(&Answer { message, shard }, &mut lock(&unanswered));
-            wake_all(callers.map_err(Error::protocol)?);
+            let mut delivery = Delivery::new(message, shard);
+            answer(&mut delivery, &mut lock(&unanswered)).map_err(Error::protocol)?;
         }
         let whole = lock(&unanswered).is_empty();
         if whole { Ok(()) } else { Err(Error::unavailable("a read ended early")) }
@@ -137,28 +139,26 @@ async fn send(
     BatchOutcome { address, unanswered: std::mem::take(&mut lock(&unanswered)), error }
 }
 
-/// Gives each item of a `ReadResponse` to the next get, and returns the callers to wake.
-fn answer(whole: &Answer, groups: &mut VecDeque<GetGroup>) -> Result<Vec<Waker>, Malformed> {
-    let gets = groups.iter().map(GetGroup::len).sum();
-    let mut spans = Vec::with_capacity(gets);
+/// Gives each item of a `ReadResponse` to the next get.
+fn answer(delivery: &mut Delivery, groups: &mut VecDeque<GetGroup>) -> Result<(), Malformed> {
+    let (whole, gets) = (delivery.answer.clone(), groups.iter().map(|it| it.gets.len()).sum());
+    let mut items = Vec::with_capacity(gets);
     fields::each(&whole.message, |number, field| {
         if let (1, Field::Bytes(item)) = (number, field) {
-            let start = (item.as_ptr().addr() - whole.message.as_ptr().addr()) as u32;
-            spans.push(start..start + item.len() as u32);
+            items.push(item);
         }
-        if spans.len() > gets { Err(Malformed) } else { Ok(()) }
+        if items.len() > gets { Err(Malformed) } else { Ok(()) }
     })?;
-    let mut tasks = Vec::with_capacity(gets);
-    groups.iter().for_each(|group| group.replies.note_callers(&mut tasks));
-    let (mut rest, mut callers) = (&spans[..], Vec::with_capacity(spans.len()));
+    let mut rest = &items[..];
     while let Some(group) = groups.front_mut().filter(|_| !rest.is_empty()) {
-        let (own, later) = rest.split_at(group.len().min(rest.len()));
-        group.replies.precede(tasks.get(spans.len() - rest.len() + FOLLOWER..).unwrap_or_default());
-        group.answer(whole, own, &mut callers);
-        groups.pop_front_if(|group| group.len() == 0);
+        let (own, later) = rest.split_at(group.gets.len().min(rest.len()));
+        group.replies.answer(delivery, own);
+        if groups.pop_front_if(|group| group.replies.len() == 0).is_none() {
+            groups[0].gets.remove_first(own.len());
+        }
         rest = later;
     }
-    Ok(callers)
+    Ok(())
 }
 
 /// A gateway can deny a batch for one of its keys, so that alone says nothing about the others.
@@ -177,7 +177,7 @@ fn settle(queue: &mut Queue<GetGroup>, BatchOutcome { address, unanswered, error
         Some(error) if error.is_transient() && queue.is_resting() => {}
         Some(error) if error.is_transient() => queue.failed(address, error),
         Some(error)
-            if jobs.iter().map(GetGroup::len).sum::<usize>() == 1 || is_about_all(&error) =>
+            if jobs.iter().map(|it| it.gets.len()).sum::<usize>() == 1 || is_about_all(&error) =>
         {
             return jobs.iter_mut().for_each(|job| job.fail(error.clone()));
         }

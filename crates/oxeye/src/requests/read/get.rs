@@ -94,7 +94,7 @@ pub(super) fn ask(
         None => return Reply::boxed(wait_and_ask(gets.clone(), query, ticket, timer)),
     };
     match joined {
-        Ok(slot) => Reply::asked(query.key, slot),
+        Ok(slot) => Reply::queued(query.key, slot),
         Err(error) => Reply::failed(error.for_key(&query.key)),
     }
 }
@@ -113,7 +113,7 @@ async fn wait_and_ask(
         }
     };
     let slot = joined.map_err(|error| error.for_key(&query.key))?;
-    Reply::asked(query.key, slot).await
+    Reply::queued(query.key, slot).await
 }
 
 /// Fails if the key that one shard finds is one that Oxia has [garbled](super::garbled).

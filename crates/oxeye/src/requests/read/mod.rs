@@ -4,10 +4,9 @@ mod batcher;
 mod entries;
 mod garbled;
 mod get;
+mod group;
 mod index_get;
 mod merge;
-
-mod group;
 mod plan;
 mod reader;
 mod scan;

@@ -1,171 +1,223 @@
-//! The answers to a group of gets, which go to one shard together.
+//! Where the answers to one job's operations wait for their callers.
 //!
-//! The batcher answers a whole group under one lock, and notes only where each answer lies in the
-//! server's message. A caller reads its own in place, without a lock or a reference count.
+//! The batcher answers a whole job under one lock, and notes only where each answer lies in the
+//! server's message. A caller reads its own in place.
 
 use std::ops::Range;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::task::{Context, Poll, Waker};
 
-use super::Answer;
-use crate::requests::prefetch::{FOLLOWER, prefetch_beyond, prefetch_follower, task_address};
-use crate::runtime::{lock, register};
+use bytes::Bytes;
+use oxeye_proto::fields::Outcome;
+
+use crate::requests::prefetch::{prefetch_follower, task_address, wake_all};
+use crate::runtime::{Timer, lock, register};
+use crate::transport::is_found;
 use crate::types::{Error, Result};
 
-/// The most gets in a group. It divides the default size of a batch.
+/// The most operations in a job. It divides the default size of a batch.
 pub(crate) const SLOTS: usize = 50;
 
-/// Where an answer lies in its message.
-pub(crate) type Span = Range<u32>;
+/// One message of the server, with the answers to many operations.
+pub(crate) struct Answer {
+    pub(crate) message: Bytes,
+    pub(crate) shard: i64,
+    /// The addresses of the callers' tasks, in the order in which they are woken.
+    tasks: OnceLock<Vec<usize>>,
+}
+
+/// An [`Answer`] that is being handed out. Dropping it wakes the callers, so no lock may be held then.
+pub(crate) struct Delivery {
+    pub(crate) answer: Arc<Answer>,
+    callers: Vec<Waker>,
+}
+
+impl Delivery {
+    pub(crate) fn new(message: Bytes, shard: i64) -> Self {
+        let answer = Arc::new(Answer { message, shard, tasks: OnceLock::new() });
+        Self { answer, callers: Vec::new() }
+    }
+}
+
+impl Drop for Delivery {
+    fn drop(&mut self) {
+        self.answer.tasks.get_or_init(|| self.callers.iter().map(task_address).collect());
+        wake_all(std::mem::take(&mut self.callers));
+    }
+}
 
 struct ReplyBuffer {
     /// A bit for each slot whose caller has gone.
     gone: AtomicU64,
     /// The first message that had answers for this buffer.
-    message: OnceLock<Answer>,
-    places: [Place; SLOTS],
-    rest: Mutex<Rest>,
+    first: OnceLock<Arc<Answer>>,
+    /// Those that nobody has used yet may be missing.
+    slots: Mutex<Vec<Slot>>,
 }
 
-struct Place {
-    /// The slot's [`Span`] in the buffer's message, end above start, or 0.
-    span: AtomicU64,
-    /// The address of the follower's task.
-    follower: AtomicUsize,
+enum Slot {
+    Waiting(Option<Waker>),
+    /// It lies at `span` in the first message or in an `other`, and its caller runs in this `turn`.
+    Answered {
+        span: Range<u32>,
+        turn: u32,
+        other: Option<Arc<Answer>>,
+    },
+    /// There is no error if the job was dropped.
+    Failed(Option<Error>),
 }
 
-struct Rest {
-    wakers: [Option<Waker>; SLOTS],
-    /// Failures, and answers from other messages.
-    others: Vec<(usize, Result<Answer>)>,
+#[inline]
+fn slot(slots: &mut Vec<Slot>, index: u8) -> &mut Slot {
+    while slots.len() <= index.into() {
+        slots.push(Slot::Waiting(None));
+    }
+    &mut slots[usize::from(index)]
 }
 
-/// The slots that a job has to answer. Dropping it fails them.
+/// The slots that a job has to answer.
 pub(crate) struct ReplyWriter {
     buffer: Arc<ReplyBuffer>,
-    open: Range<usize>,
+    open: Range<u8>,
+    /// Those that are running, each with its slot.
+    timers: Vec<(u8, Timer)>,
 }
 
-/// The caller's end of one line.
+/// The caller's end of one slot.
 pub(crate) struct ReplySlot {
     buffer: Arc<ReplyBuffer>,
     index: u8,
     done: bool,
+    pub(super) is_write: bool,
 }
 
 impl ReplyWriter {
-    pub(crate) fn new() -> Self {
-        let buffer = Arc::new(ReplyBuffer {
-            gone: AtomicU64::new(0),
-            message: OnceLock::new(),
-            places: [const { Place { span: AtomicU64::new(0), follower: AtomicUsize::new(0) } };
-                SLOTS],
-            rest: Mutex::new(Rest { wakers: [const { None }; SLOTS], others: Vec::new() }),
-        });
-        Self { buffer, open: 0..0 }
+    pub(crate) fn with_capacity(slots: usize) -> Self {
+        let slots = Mutex::new(Vec::with_capacity(slots));
+        let buffer = ReplyBuffer { gone: AtomicU64::new(0), first: OnceLock::new(), slots };
+        Self { buffer: Arc::new(buffer), open: 0..0, timers: Vec::new() }
     }
 
-    /// Adds a slot. There must be room, and none may have been split off.
+    /// Adds a slot, up to [`SLOTS`]. None may have been split off.
     #[inline]
-    pub(crate) fn add(&mut self) -> ReplySlot {
+    pub(crate) fn add(&mut self, timer: Timer) -> ReplySlot {
+        let index = self.open.end;
         self.open.end += 1;
-        ReplySlot { buffer: self.buffer.clone(), index: self.open.end as u8 - 1, done: false }
-    }
-
-    pub(crate) fn split_first(&mut self) -> Self {
-        let first = self.open.next().expect("there is a slot");
-        Self { buffer: self.buffer.clone(), open: first..first + 1 }
-    }
-
-    /// Whether every caller has gone.
-    pub(crate) fn are_abandoned(&self) -> bool {
-        let slots = (1 << self.open.end) - (1 << self.open.start);
-        self.buffer.gone.load(Relaxed) & slots == slots
-    }
-
-    /// Answers the first slots with these parts of `whole`, and collects their callers.
-    pub(crate) fn answer(&mut self, whole: &Answer, spans: &[Span], callers: &mut Vec<Waker>) {
-        let is_first = self.buffer.message.set(whole.clone()).is_ok();
-        let rest = &mut *lock(&self.buffer.rest);
-        for (span, slot) in spans.iter().zip(&mut self.open) {
-            if is_first {
-                let span = u64::from(span.end) << 32 | u64::from(span.start);
-                self.buffer.places[slot].span.store(span, Release);
-            } else {
-                let message = whole.message.slice(span.start as usize..span.end as usize);
-                rest.others.push((slot, Ok(Answer { message, shard: whole.shard })));
-            }
-            callers.extend(rest.wakers[slot].take());
+        if timer.is_running() {
+            self.timers.push((index, timer));
         }
+        ReplySlot { buffer: self.buffer.clone(), index, done: false, is_write: false }
     }
 
-    /// The addresses of the callers' tasks.
-    pub(crate) fn note_callers(&self, tasks: &mut Vec<usize>) {
-        let wakers = &lock(&self.buffer.rest).wakers[self.open.clone()];
-        tasks.extend(wakers.iter().map(|waker| waker.as_ref().map_or(0, task_address)));
+    /// Splits off the first `count` slots, or as many as are open.
+    pub(crate) fn split_off(&mut self, count: usize) -> Self {
+        let open = self.open.start..self.open.start + count.min(self.open.len()) as u8;
+        self.open.start = open.end;
+        let timers = self.timers.extract_if(.., |(slot, _)| *slot < open.end).collect();
+        Self { buffer: self.buffer.clone(), open, timers }
     }
 
-    /// Gives each slot the task to prefetch as it is read.
-    pub(crate) fn precede(&self, followers: &[usize]) {
-        for (place, follower) in self.buffer.places[self.open.clone()].iter().zip(followers) {
-            place.follower.store(*follower, Relaxed);
+    /// How many slots are unanswered.
+    #[inline]
+    pub(crate) fn len(&self) -> usize {
+        self.open.len()
+    }
+
+    /// How many of those have lost their callers.
+    #[inline]
+    pub(crate) fn abandoned(&self) -> usize {
+        let open = (1 << self.open.end) - (1 << self.open.start);
+        (self.buffer.gone.load(Relaxed) & open).count_ones() as usize
+    }
+
+    /// Answers the first slots with these `parts` of the delivery's message.
+    pub(crate) fn answer(&mut self, Delivery { answer, callers }: &mut Delivery, parts: &[&[u8]]) {
+        let (start, message) = (self.open.start, answer.message.as_ptr().addr());
+        let part = |index: u8| parts.get(usize::from(index - start));
+        for (index, timer) in self.timers.extract_if(.., |(index, _)| part(*index).is_some()) {
+            let outcome = Outcome::of_get(parts[usize::from(index - start)]);
+            let found = outcome.map_err(Error::protocol).and_then(|it| is_found(it.status));
+            timer.finish(found.err().as_ref());
+        }
+        let is_first = Arc::ptr_eq(self.buffer.first.get_or_init(|| answer.clone()), answer);
+        let slots = &mut *lock(&self.buffer.slots);
+        for (part, index) in parts.iter().zip(&mut self.open) {
+            let start = (part.as_ptr().addr() - message) as u32;
+            let (span, turn) = (start..start + part.len() as u32, callers.len() as u32);
+            let answered =
+                Slot::Answered { span, turn, other: (!is_first).then(|| answer.clone()) };
+            if let Slot::Waiting(Some(caller)) = std::mem::replace(slot(slots, index), answered) {
+                callers.push(caller);
+            }
         }
     }
 
     pub(crate) fn fail(&mut self, error: &Error) {
-        let mut rest = lock(&self.buffer.rest);
-        rest.others.extend(self.open.clone().map(|slot| (slot, Err(error.clone()))));
-        let callers: Vec<_> =
-            self.open.by_ref().flat_map(|slot| rest.wakers[slot].take()).collect();
-        drop(rest);
-        callers.into_iter().for_each(Waker::wake);
+        self.timers.drain(..).for_each(|(_, timer)| timer.finish(Some(error)));
+        self.end(Some(error));
+    }
+
+    #[cold]
+    fn end(&mut self, error: Option<&Error>) {
+        let (mut slots, mut callers) = (lock(&self.buffer.slots), Vec::new());
+        for index in &mut self.open {
+            let failed = Slot::Failed(error.cloned());
+            if let Slot::Waiting(caller) = std::mem::replace(slot(&mut slots, index), failed) {
+                callers.extend(caller);
+            }
+        }
+        drop(slots);
+        wake_all(callers);
     }
 }
 
 impl Drop for ReplyWriter {
+    #[inline]
     fn drop(&mut self) {
-        if !self.are_abandoned() {
-            self.fail(&Error::closed());
+        if !self.open.is_empty() {
+            self.end(None);
         }
     }
 }
 
 impl ReplySlot {
-    /// Gives `read` the message that holds the answer, and the answer's part of it.
+    /// Gives `read` the message that holds the answer, and the answer's part of it. There is no
+    /// result if the job was dropped.
     #[inline]
     pub(super) fn poll<T>(
         &mut self,
         cx: &mut Context<'_>,
         read: impl FnOnce(&Answer, &[u8]) -> Result<T>,
-    ) -> Poll<Result<T>> {
-        let (buffer, slot) = (&*self.buffer, usize::from(self.index));
-        let mut span = buffer.places[slot].span.load(Acquire);
-        let mut other = None;
-        if span == 0 {
-            let mut rest = lock(&buffer.rest);
-            span = buffer.places[slot].span.load(Acquire);
-            if let Some(place) = rest.others.iter().position(|(index, _)| *index == slot) {
-                other = Some(rest.others.swap_remove(place).1);
-            } else if span == 0 {
-                let _old = register(&mut rest.wakers[slot], cx.waker());
-                drop(rest);
-                return Poll::Pending;
-            }
+    ) -> Poll<Option<Result<T>>> {
+        let mut slots = lock(&self.buffer.slots);
+        let slot = slot(&mut slots, self.index);
+        if let Slot::Waiting(waker) = slot {
+            let _old = register(waker, cx.waker());
+            drop(slots);
+            return Poll::Pending;
         }
+        let settled = std::mem::replace(slot, Slot::Failed(None));
+        drop(slots);
         self.done = true;
-        let (whole, part) = match &other {
-            Some(Err(error)) => return Poll::Ready(Err(error.clone())),
-            Some(Ok(answer)) => (answer, &answer.message[..]),
-            None => {
-                let whole = buffer.message.get().expect("it is set before any span");
-                (whole, &whole.message[span as u32 as usize..(span >> 32) as usize])
+        Poll::Ready(match settled {
+            Slot::Answered { span, turn, other } => {
+                let answer = other.as_ref().or(self.buffer.first.get()).expect("it has a message");
+                let part = &answer.message[span.start as usize..span.end as usize];
+                prefetch_follower(answer.tasks.get().map_or(&[], |it| &it[turn as usize..]), part);
+                Some(read(answer, part))
             }
-        };
-        prefetch_follower(buffer.places[slot].follower.load(Relaxed), part);
-        prefetch_beyond(&buffer.places[slot], 2 * FOLLOWER);
-        Poll::Ready(read(whole, part))
+            Slot::Failed(error) => error.map(Err),
+            Slot::Waiting(_) => unreachable!("that has returned"),
+        })
+    }
+
+    #[cold]
+    fn abandon(&self) {
+        self.buffer.gone.fetch_or(1 << self.index, Relaxed);
+        // A waker may run foreign code as it is dropped, so that happens after the lock.
+        let _old =
+            std::mem::replace(slot(&mut lock(&self.buffer.slots), self.index), Slot::Failed(None));
     }
 }
 
@@ -173,9 +225,7 @@ impl Drop for ReplySlot {
     #[inline]
     fn drop(&mut self) {
         if !self.done {
-            self.buffer.gone.fetch_or(1 << self.index, Relaxed);
-            // A waker may run foreign code as it is dropped, so that happens after the lock.
-            let _waker = lock(&self.buffer.rest).wakers[usize::from(self.index)].take();
+            self.abandon();
         }
     }
 }
@@ -185,24 +235,29 @@ mod tests {
     use super::*;
     use crate::types::ErrorKind;
 
-    async fn text(mut slot: ReplySlot) -> Result<Vec<u8>, ErrorKind> {
+    async fn text(mut slot: ReplySlot) -> Option<Result<Vec<u8>, ErrorKind>> {
         let read = std::future::poll_fn(|cx| slot.poll(cx, |_, part| Ok(part.to_vec())));
-        read.await.map_err(|error| error.kind())
+        Some(read.await?.map_err(|error| error.kind()))
+    }
+
+    /// Answers with the words of `message`.
+    fn answer(slots: &mut ReplyWriter, message: &Bytes) {
+        let words: Vec<_> = message.split(|byte| *byte == b' ').collect();
+        slots.answer(&mut Delivery::new(message.clone(), 0), &words);
     }
 
     #[tokio::test(flavor = "multi_thread")]
     async fn each_slot_gets_its_own_answer_from_whichever_message_has_it() {
-        let (mut slots, mut callers) = (ReplyWriter::new(), Vec::new());
-        let tasks: Vec<_> = (0..5).map(|_| tokio::spawn(text(slots.add()))).collect();
-        let whole = |text: &'static str| Answer { message: text.into(), shard: 0 };
-        slots.split_first().fail(&Error::invalid("no"));
-        slots.answer(&whole(" a bc"), &[1..2, 3..5], &mut callers);
-        slots.answer(&whole(" def"), &[1..4, 0..0][..1], &mut callers);
-        callers.into_iter().for_each(Waker::wake);
+        let mut slots = ReplyWriter::with_capacity(1);
+        let tasks: Vec<_> =
+            (0..5).map(|_| tokio::spawn(text(slots.add(Timer::default())))).collect();
+        slots.split_off(1).fail(&Error::invalid("no"));
+        answer(&mut slots, &"a bc".into());
+        answer(&mut slots, &"def".into());
         drop(slots);
         let found = futures_util::future::try_join_all(tasks).await.unwrap();
-        let [a, bc, def] = ["a", "bc", "def"].map(|text| Ok(text.into()));
-        assert_eq!(found, [Err(ErrorKind::InvalidArgument), a, bc, def, Err(ErrorKind::Closed)]);
+        let [a, bc, def] = ["a", "bc", "def"].map(|text| Some(Ok(text.into())));
+        assert_eq!(found, [Some(Err(ErrorKind::InvalidArgument)), a, bc, def, None]);
     }
 
     #[test]
@@ -213,24 +268,34 @@ mod tests {
         }
         impl Drop for Probe {
             fn drop(&mut self) {
-                assert!(self.0.rest.try_lock().is_ok());
+                assert!(self.0.slots.try_lock().is_ok());
             }
         }
-        let mut slots = ReplyWriter::new();
-        let mut slot = slots.add();
-        let probe = futures_util::task::waker(Arc::new(Probe(slots.buffer.clone())));
-        for waker in [probe, Waker::noop().clone()] {
-            assert!(slot.poll(&mut Context::from_waker(&waker), |_, _| Ok(())).is_pending());
+        let mut slots = ReplyWriter::with_capacity(1);
+        let mut slot = slots.add(Timer::default());
+        for _ in 0..2 {
+            let probe = futures_util::task::waker(Arc::new(Probe(slots.buffer.clone())));
+            assert!(slot.poll(&mut Context::from_waker(&probe), |_, _| Ok(())).is_pending());
         }
     }
 
     #[test]
-    fn slots_are_abandoned_once_all_their_callers_have_gone() {
-        let mut slots = ReplyWriter::new();
-        let mut callers: Vec<_> = (0..SLOTS).map(|_| slots.add()).collect();
+    fn slots_are_abandoned_once_their_callers_have_gone() {
+        let mut slots = ReplyWriter::with_capacity(1);
+        let mut callers: Vec<_> = (0..SLOTS).map(|_| slots.add(Timer::default())).collect();
         callers.truncate(1);
-        assert!(!slots.are_abandoned());
-        let first = slots.split_first();
-        assert!(slots.are_abandoned() && !first.are_abandoned());
+        assert_eq!(slots.abandoned(), SLOTS - 1);
+        let first = slots.split_off(1);
+        assert_eq!([first.abandoned(), slots.abandoned()], [0, slots.len()]);
+    }
+
+    #[test]
+    fn an_answer_that_nobody_takes_is_freed_with_its_job() {
+        let (message, mut slots) = (Bytes::from(b"a b".to_vec()), ReplyWriter::with_capacity(2));
+        let (gone, unread) = (slots.add(Timer::default()), slots.add(Timer::default()));
+        drop(gone);
+        answer(&mut slots, &message);
+        drop((unread, slots));
+        assert!(message.is_unique());
     }
 }

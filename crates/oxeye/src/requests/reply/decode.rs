@@ -10,48 +10,63 @@ use super::Answer;
 use crate::transport::is_found;
 use crate::types::{Error, Key, PutResult, Record, Result, Value, Version};
 
-/// The answer to a get, which is `part` of `whole`.
-///
-/// An index entry that has lost its record counts as found, with a default version. Users never
-/// get that: the server's index gets only say where to look.
-#[inline]
-pub(super) fn record(whole: &Answer, part: &[u8], asked: &Key) -> Result<Option<Record>, Error> {
-    let outcome = Outcome::of_get(part).map_err(Error::protocol)?;
-    if !is_found(outcome.status)? && outcome.secondary_index_key.is_none() {
-        return Ok(None);
+/// The result of an operation.
+pub(crate) trait Decode: Sized + Send + 'static {
+    /// The batcher has turned every status that means a write's failure into an error.
+    const IS_WRITE: bool = true;
+
+    /// Reads the answer, which is `part` of `whole`.
+    fn decode(whole: &Answer, part: &[u8], asked: &Key) -> Result<Self>;
+
+    /// The failure of an operation that was sent, and has no answer that can be read.
+    fn unanswered(error: Error) -> Error {
+        if Self::IS_WRITE { Error::outcome_unknown(error) } else { error }
     }
-    Ok(Some(Record {
-        key: outcome.key.map_or_else(|| asked.clone(), Key::from),
-        value: Value::part_of(&whole.message, outcome.value),
-        version: version(&outcome).map_err(Error::protocol)?,
-        shard: whole.shard,
-        index_key: outcome.secondary_index_key.map(Key::from),
-    }))
 }
 
-/// The result of a write. The batcher has turned every status that means a failure into an error.
-pub(crate) trait Decode: Sized + Send + 'static {
-    fn decode(answer: &Answer, key: &Key) -> Result<Self, Malformed>;
+impl Decode for Option<Record> {
+    const IS_WRITE: bool = false;
+
+    /// An index entry that has lost its record counts as found, with a default version. Users never
+    /// get that: the server's index gets only say where to look.
+    #[inline]
+    fn decode(whole: &Answer, part: &[u8], asked: &Key) -> Result<Self> {
+        let outcome = Outcome::of_get(part).map_err(Error::protocol)?;
+        if !is_found(outcome.status)? && outcome.secondary_index_key.is_none() {
+            return Ok(None);
+        }
+        Ok(Some(Record {
+            version: version(&outcome).map_err(Error::protocol)?,
+            key: outcome.key.map_or_else(|| asked.clone(), Key::from),
+            value: Value::part_of(&whole.message, outcome.value),
+            shard: whole.shard,
+            index_key: outcome.secondary_index_key.map(Key::from),
+        }))
+    }
 }
 
 impl Decode for PutResult {
     #[inline]
-    fn decode(Answer { message, shard }: &Answer, asked: &Key) -> Result<Self, Malformed> {
-        let outcome = Outcome::of_write(message)?;
-        let key = outcome.key.map_or_else(|| asked.clone(), Key::from);
-        Ok(Self { key, version: version(&outcome)?, shard: *shard })
+    fn decode(whole: &Answer, part: &[u8], asked: &Key) -> Result<Self> {
+        let outcome = Outcome::of_write(part).map_err(Error::protocol)?;
+        let version = version(&outcome).map_err(Error::protocol)?;
+        Ok(Self {
+            key: outcome.key.map_or_else(|| asked.clone(), Key::from),
+            version,
+            shard: whole.shard,
+        })
     }
 }
 
 /// Whether a delete found its record.
 impl Decode for bool {
-    fn decode(answer: &Answer, _: &Key) -> Result<Self, Malformed> {
-        Ok(Outcome::of_write(&answer.message)?.status == Status::Ok as i32)
+    fn decode(_: &Answer, part: &[u8], _: &Key) -> Result<Self> {
+        Ok(Outcome::of_write(part).map_err(Error::protocol)?.status == Status::Ok as i32)
     }
 }
 
 impl Decode for () {
-    fn decode(_: &Answer, _: &Key) -> Result<Self, Malformed> {
+    fn decode(_: &Answer, _: &[u8], _: &Key) -> Result<Self> {
         Ok(())
     }
 }

@@ -2,28 +2,19 @@
 
 mod buffer;
 mod decode;
-mod slot;
 
 use std::fmt;
 use std::pin::Pin;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 
-use bytes::Bytes;
 use sync_wrapper::SyncWrapper;
+use tokio_util::task::AbortOnDropHandle;
 
-use crate::runtime::{BoxFuture, KeepAlive, Tasks, Timer};
-use crate::types::{Error, ErrorKind, Key, Record, Result};
+use crate::runtime::{BoxFuture, KeepAlive, Tasks};
+use crate::types::{Error, ErrorKind, Key, Result};
 
-pub(crate) use buffer::{ReplySlot, ReplyWriter, SLOTS, Span};
+pub(crate) use buffer::{Answer, Delivery, ReplySlot, ReplyWriter, SLOTS};
 pub(crate) use decode::Decode;
-pub(crate) use slot::Receiver;
-
-/// The server's response to an operation, or to many, still encoded. The caller decodes it.
-#[derive(Clone, Default)]
-pub(crate) struct Answer {
-    pub(crate) message: Bytes,
-    pub(crate) shard: i64,
-}
 
 /// The reply to one operation. It borrows nothing, and keeps its client alive.
 ///
@@ -45,13 +36,8 @@ impl<T> Stage<T> {
 
 enum Stage<T> {
     Queued {
-        receiver: Receiver,
-        /// The server does not repeat it.
-        key: Key,
-        finish: fn(Option<Result<Answer>>, &Key) -> Result<T>,
-    },
-    Asked {
         slot: ReplySlot,
+        /// The server does not repeat it.
         key: Key,
         poll: fn(&mut ReplySlot, &Key, &mut Context<'_>) -> Poll<Result<T>>,
     },
@@ -61,11 +47,12 @@ enum Stage<T> {
 
 impl<T: Send + 'static> Reply<T> {
     #[inline]
-    pub(crate) fn queued(key: Key, receiver: Receiver) -> Self
+    pub(crate) fn queued(key: Key, mut slot: ReplySlot) -> Self
     where
         T: Decode,
     {
-        Stage::Queued { receiver, key, finish }.reply()
+        slot.is_write = T::IS_WRITE;
+        Stage::Queued { slot, key, poll }.reply()
     }
 
     pub(crate) fn boxed(future: impl Future<Output = Result<T>> + Send + 'static) -> Self {
@@ -78,35 +65,35 @@ impl<T: Send + 'static> Reply<T> {
         Self(Pending { keep_alive, ..self.0 })
     }
 
+    /// Whether the operation goes on while this is not polled.
+    #[inline]
+    pub(crate) fn is_sent(&self) -> bool {
+        !matches!(self.0.stage, Stage::Boxed(_))
+    }
+
+    /// Lets a user's operation go on in a task, until the result is dropped.
+    pub(crate) fn in_background(self) -> Self {
+        let keep_alive = self.0.keep_alive.clone();
+        let tasks = keep_alive.0.as_ref().map(|owner| &owner.tasks);
+        let Some(tasks) = tasks.filter(|tasks| !tasks.has_failed()) else { return self };
+        let task = AbortOnDropHandle::new(tasks.runtime().spawn(self));
+        Self::boxed(async { task.await.unwrap_or_else(|_| Err(Error::closed())) })
+            .keeping(keep_alive)
+    }
+
     pub(crate) fn failed(error: Error) -> Self {
         Self::boxed(async { Err(error) })
     }
 }
 
-impl Reply<Option<Record>> {
-    #[inline]
-    pub(crate) fn asked(key: Key, slot: ReplySlot) -> Self {
-        Stage::Asked { slot, key, poll: poll_get }.reply()
-    }
-}
-
-fn poll_get(slot: &mut ReplySlot, key: &Key, cx: &mut Context<'_>) -> Poll<Result<Option<Record>>> {
-    let record = slot.poll(cx, |whole, part| {
-        decode::record(whole, part, key).map_err(|error| error.on_shard(whole.shard))
-    });
-    record.map_err(|error| error.for_key(key))
-}
-
-fn finish<T: Decode>(answer: Option<Result<Answer>>, key: &Key) -> Result<T> {
-    let error = match answer.transpose()? {
-        Some(answer) => match T::decode(&answer, key) {
-            Ok(result) => return Ok(result),
-            Err(malformed) => Error::protocol(malformed).on_shard(answer.shard),
-        },
-        // Nobody answered, as when the runtime stops: a write may be anywhere on its way.
-        None => Error::closed(),
+fn poll<T: Decode>(slot: &mut ReplySlot, key: &Key, cx: &mut Context<'_>) -> Poll<Result<T>> {
+    let read = |whole: &Answer, part: &[u8]| {
+        T::decode(whole, part, key).map_err(|error| T::unanswered(error.on_shard(whole.shard)))
     };
-    Err(Error::outcome_unknown(error).for_key(key))
+    // Where nobody answers, as when the runtime stops, a write may be anywhere on its way.
+    let result = ready!(slot.poll(cx, read));
+    Poll::Ready(result.unwrap_or_else(|| Err(T::unanswered(Error::closed()))))
+        .map_err(|error| error.for_key(key))
 }
 
 /// Says why the client is closed, if its tasks died and so could not.
@@ -132,8 +119,8 @@ impl<T> Future for Reply<T> {
         let tasks = owner.as_deref().map(|owner| &owner.tasks);
         if let Some(Err(forked)) = tasks.map(Tasks::check_process) {
             // The parent goes on with a write that was queued before the fork.
-            let is_queued = matches!(stage, Stage::Queued { .. });
-            return Poll::Ready(Err(if is_queued {
+            let is_write = matches!(stage, Stage::Queued { slot, .. } if slot.is_write);
+            return Poll::Ready(Err(if is_write {
                 Error::outcome_unknown(forked)
             } else {
                 forked
@@ -144,8 +131,7 @@ impl<T> Future for Reply<T> {
                 let _inside = tasks.map(|tasks| tasks.runtime().enter());
                 future.get_mut().as_mut().poll(cx)
             }
-            Stage::Asked { slot, key, poll } => poll(slot, key, cx),
-            Stage::Queued { receiver, key, finish } => receiver.poll(cx).map(|it| finish(it, key)),
+            Stage::Queued { slot, key, poll } => poll(slot, key, cx),
         };
         result.map_err(|error| tasks.into_iter().fold(error, explain))
     }
@@ -154,47 +140,5 @@ impl<T> Future for Reply<T> {
 impl<T> fmt::Debug for Reply<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Reply").finish_non_exhaustive()
-    }
-}
-
-/// The end of a [`Reply`] that a write holds.
-pub(crate) struct Responder {
-    sender: slot::Sender,
-    timer: Timer,
-}
-
-impl Responder {
-    #[inline]
-    pub(crate) fn new(timer: Timer) -> (Self, Receiver) {
-        let (sender, receiver) = slot::channel();
-        (Self { sender, timer }, receiver)
-    }
-
-    /// Whether the caller has gone.
-    #[inline]
-    pub(crate) fn is_closed(&self) -> bool {
-        self.sender.is_closed()
-    }
-
-    #[inline]
-    pub(crate) fn prefetch_slot(&self) {
-        self.sender.prefetch_slot();
-    }
-
-    /// It reads the slot, so that should have been fetched before.
-    #[inline]
-    pub(crate) fn prefetch_caller(&self) {
-        self.sender.prefetch_caller();
-    }
-
-    #[inline]
-    pub(crate) fn precede(&self, later: &Self) {
-        self.sender.precede(&later.sender);
-    }
-
-    #[inline]
-    pub(crate) fn send(self, result: Result<Answer>) {
-        self.timer.finish(result.as_ref().err());
-        self.sender.send(result);
     }
 }

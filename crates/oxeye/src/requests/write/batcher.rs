@@ -17,7 +17,6 @@ use super::response::Response;
 use super::sequence_check::Checked;
 use crate::cluster::{Place, Written, direct};
 use crate::requests::batching::{Job, Queue, Wake};
-use crate::requests::prefetch::{LEAD, prefetch};
 use crate::runtime::{BoxFuture, SentBatch, or_pending};
 use crate::session::Session;
 use crate::transport::{Address, Call};
@@ -201,7 +200,7 @@ impl Batcher {
             }
         }
         match job.operation {
-            Operation::Put { .. } => {}
+            Operation::Put { .. } | Operation::Puts(_) => {}
             Operation::Delete { .. } => self.sequences.note_delete(&job.key),
             Operation::DeleteRange { .. } => self.sequences.note_range_delete(),
         }
@@ -237,21 +236,20 @@ impl Batcher {
     }
 
     fn send_batch(&mut self) {
-        let (capacity, max_bytes) = (self.queue.batch_capacity(), self.batch_bytes);
-        let mut batch = Batch::with_capacity(capacity);
-        while batch.jobs.len() < capacity
-            && self.need().is_none()
-            && let Some(job) = self.queue.pop_if(|job| batch.accepts(job, max_bytes))
+        let (mut batch, limits) =
+            (Batch::default(), (self.queue.cluster.config.batch_operations, self.batch_bytes));
+        while self.need().is_none()
+            && let Some(job) = self.queue.front()
         {
-            if let Operation::Put { .. } = job.operation {
-                self.sequences.note_put(&job.key);
+            if job.len() > 1 && (job.withdrawn() > 0 || job.size() > limits.1) {
+                self.queue.take_front_apart();
+                continue;
+            }
+            let Some(job) = self.queue.pop_if(|job| batch.accepts(job, limits)) else { break };
+            if job.flags.may_create {
+                self.sequences.note_puts(job.keys());
             }
             batch.push(job);
-            self.queue.upcoming(2 * LEAD).inspect(|job| prefetch(*job));
-            self.queue
-                .upcoming(LEAD)
-                .and_then(WriteJob::responder)
-                .inspect(|it| it.prefetch_slot());
         }
         if let Some(stream) = self.stream.as_mut().filter(|_| !batch.jobs.is_empty()) {
             let (shard, metrics) = (self.queue.shard(), &self.queue.cluster.metrics);
@@ -260,7 +258,7 @@ impl Batcher {
             if !stream.call.has_room(request.len()) {
                 return self.queue.requeue(batch.jobs.into_iter());
             }
-            let flight = metrics.batch("write", shard, batch.jobs.len(), request.len());
+            let flight = metrics.batch("write", shard, batch.writes, request.len());
             stream.call.send(request, false);
             stream.used = true;
             stream.deposed = None;
@@ -392,8 +390,8 @@ impl Batcher {
 
     /// A proxy has not let the stream's only batch through. Only a write that it refuses alone fails.
     fn on_too_large(&mut self, error: Error) {
-        let jobs = &self.in_flight[0].0.jobs;
-        if jobs.len() == 1 {
+        let Batch { jobs, writes, .. } = &self.in_flight[0].0;
+        if *writes == 1 {
             return self.end_stream(error, true);
         }
         self.batch_bytes = jobs.iter().map(WriteJob::size).sum::<usize>() / 2;
@@ -409,11 +407,15 @@ impl Batcher {
         (stream.answered, self.renewed) = (true, false);
         self.queue.succeeded();
         self.written.send_modify(|written| response.note(written));
+        let mut jobs = batch.jobs;
+        if self.tracked.is_some() || response.refuses_a_member {
+            std::mem::take(&mut jobs).into_iter().for_each(|job| job.ungroup(|it| jobs.push(it)));
+        }
         if let Some(session) = &self.tracked {
-            response.note_records(session, &batch.jobs);
+            response.note_records(session, &jobs);
         }
         flight.finish(None);
-        response.answer(batch.jobs, self.queue.shard(), &stream.address);
+        response.answer(jobs, self.queue.shard(), &stream.address);
         Ok(())
     }
 
@@ -430,7 +432,7 @@ impl Batcher {
                 return self.end_stream(timeout, false);
             }
             let jobs = self.in_flight.iter_mut().flat_map(|(batch, _)| &mut batch.jobs);
-            for job in jobs.take_while(|job| is_due(job)).filter(|job| !job.is_answered()) {
+            for job in jobs.take_while(|job| is_due(job)).filter(|job| job.replies.is_some()) {
                 job.fail(Error::outcome_unknown(timeout.clone()));
             }
         }
@@ -461,12 +463,12 @@ impl Batcher {
             jobs.extend(batch.jobs);
         }
         jobs.retain_mut(|job| {
-            job.maybe_applied |= !not_applied;
-            let again = error.is_transient() && (not_applied || job.repeatable);
+            job.flags.maybe_applied |= !not_applied;
+            let again = error.is_transient() && (not_applied || job.flags.repeatable);
             if !again || job.ticket().is_due(now) {
                 job.fail(error.clone());
             }
-            !job.is_answered()
+            job.replies.is_some()
         });
         self.queue.requeue(jobs.into_iter());
         self.queue.failed(address, error);

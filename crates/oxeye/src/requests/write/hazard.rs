@@ -62,8 +62,8 @@ impl Hazards {
         match operation {
             Operation::Put { options: Some(options), .. } => hazards.options(key, options),
             Operation::Delete { partition_key: Some(key), .. } => hazards.text(key),
-            Operation::DeleteRange { end, .. } => hazards.text(end),
-            Operation::Put { .. } | Operation::Delete { .. } => {}
+            Operation::DeleteRange { end } => hazards.text(end),
+            _ => {}
         }
         hazards
     }

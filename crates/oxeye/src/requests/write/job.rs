@@ -3,37 +3,51 @@
 use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
+use oxeye_proto::fields::Outcome;
 use oxeye_proto::messages::{PutRequest, Status};
 use prost::Message;
 
 use super::hazard::Hazards;
-use crate::requests::batching::{Job, Queue, Ticket};
-use crate::requests::reply::{Answer, Responder};
-use crate::runtime::lock;
+use crate::requests::batching::{Group, Job, Queue, Ticket};
+use crate::requests::reply::{Delivery, ReplySlot, ReplyWriter};
+use crate::runtime::{Timer, lock};
 use crate::session::{Session, Sessions};
 use crate::transport::{Address, unknown_status};
 use crate::types::{Error, ErrorKind, Key, Result, Value};
 
-type Sender = Option<Responder>;
-
 pub(crate) struct WriteJob {
-    ticket: Ticket,
-    /// The key, a sequence's prefix, or a range's start.
+    pub(super) ticket: Ticket,
+    /// The key, a sequence's prefix, or a range's start. A group has none.
     pub(super) key: Key,
     pub(super) operation: Operation,
+    /// There are none before it is submitted, and once it has failed.
+    pub(super) replies: Option<Replies>,
     pub(super) hazards: Hazards,
+    pub(super) flags: Flags,
+}
+
+/// What the members of a group have in common.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) struct Flags {
     pub(super) repeatable: bool,
     /// Whether it is dropped, if it has not left yet, when its caller goes.
     pub(super) withdrawable: bool,
+    /// Whether it is a put that may make a new key.
+    pub(super) may_create: bool,
     /// Whether an earlier attempt may have been applied.
     pub(super) maybe_applied: bool,
 }
 
-/// Each `reply` is taken when the job is answered.
 pub(super) enum Operation {
-    Put { value: Value, options: Option<Box<PutOptions>>, reply: Sender },
-    Delete { expected: Option<i64>, partition_key: Option<Box<Bytes>>, reply: Sender },
-    DeleteRange { end: Key, reply: Option<Arc<FanOutReply>> },
+    Put { value: Value, options: Option<Box<PutOptions>> },
+    Puts(Group),
+    Delete { expected: Option<i64>, partition_key: Option<Box<Bytes>> },
+    DeleteRange { end: Key },
+}
+
+pub(super) enum Replies {
+    Own(ReplyWriter),
+    Shared(Arc<FanOutReply>),
 }
 
 /// What a plain put does not have.
@@ -85,16 +99,33 @@ impl PutOptions {
 impl WriteJob {
     #[inline]
     pub(super) fn new(ticket: Ticket, key: Key, operation: Operation, repeatable: bool) -> Self {
-        let hazards = Hazards::of(&key, &operation);
-        Self {
-            ticket,
-            key,
-            operation,
-            hazards,
-            repeatable,
-            withdrawable: true,
-            maybe_applied: false,
-        }
+        let (hazards, flags) = (Hazards::of(&key, &operation), Flags::default());
+        let mut job = Self { ticket, key, operation, replies: None, hazards, flags };
+        let expected = job.put_options().and_then(|it| it.request.expected_version_id);
+        let may_create = matches!(job.operation, Operation::Put { .. }) && expected < Some(0);
+        job.flags = Flags { repeatable, may_create, ..flags };
+        job
+    }
+
+    /// Gives it a reply of its own.
+    pub(super) fn open_reply(&mut self, timer: Timer) -> ReplySlot {
+        let mut reply = ReplyWriter::with_capacity(1);
+        let slot = reply.add(timer);
+        self.replies = Some(match self.operation {
+            Operation::DeleteRange { .. } => Replies::Shared(Arc::new(FanOutReply::new(reply))),
+            _ => Replies::Own(reply),
+        });
+        slot
+    }
+
+    #[inline]
+    pub(super) fn group(&self) -> Option<&Group> {
+        if let Operation::Puts(group) = &self.operation { Some(group) } else { None }
+    }
+
+    /// How many writes it stands for.
+    pub(super) fn len(&self) -> usize {
+        self.group().map_or(1, Group::len)
     }
 
     /// About how many bytes it adds to a batch, with what the server makes of them.
@@ -108,7 +139,8 @@ impl WriteJob {
                 Operation::Delete { partition_key, .. } => {
                     partition_key.as_ref().map_or(0, |k| k.len())
                 }
-                Operation::DeleteRange { end, .. } => end.len(),
+                Operation::DeleteRange { end } => end.len(),
+                Operation::Puts(group) => group.encoded.len(),
             }
     }
 
@@ -132,37 +164,28 @@ impl WriteJob {
         self.put_options().is_some_and(|options| options.sequence)
     }
 
-    #[inline]
-    pub(super) fn responder(&self) -> Option<&Responder> {
-        match &self.operation {
-            Operation::Put { reply, .. } | Operation::Delete { reply, .. } => reply.as_ref(),
-            Operation::DeleteRange { .. } => None,
+    /// How many of its writes are withdrawn because their callers have gone.
+    pub(super) fn withdrawn(&self) -> usize {
+        match self.replies.as_ref().filter(|_| self.flags.withdrawable) {
+            Some(Replies::Own(replies)) => replies.abandoned(),
+            Some(Replies::Shared(joint)) => lock(&joint.0).reply.abandoned(),
+            None => 0,
         }
     }
 
-    pub(super) fn is_answered(&self) -> bool {
-        match &self.operation {
-            Operation::Put { reply, .. } => reply.is_none(),
-            Operation::Delete { reply, .. } => reply.is_none(),
-            Operation::DeleteRange { reply, .. } => reply.is_none(),
+    /// Passes the server's answers on, or the error that a status means. No member of a group may
+    /// have been refused.
+    pub(super) fn answer(mut self, parts: &[&[u8]], delivery: &mut Delivery, address: &Address) {
+        let status = Outcome::of_write(parts[0]).unwrap_or_default().status;
+        let is_delete = matches!(self.operation, Operation::Delete { .. });
+        if status != Status::Ok as i32 && !(is_delete && status == Status::KeyNotFound as i32) {
+            let error = self.refusal(status);
+            return self.fail(error.on_shard(delivery.answer.shard).at(&address.target));
         }
-    }
-
-    /// Passes the server's answer on, or the error that its status means.
-    #[inline]
-    pub(super) fn answer(mut self, status: i32, answer: Answer, address: &Address) {
-        match (&mut self.operation, Status::try_from(status)) {
-            (Operation::Put { reply, .. }, Ok(Status::Ok))
-            | (Operation::Delete { reply, .. }, Ok(Status::Ok | Status::KeyNotFound)) => {
-                send(reply, Ok(answer))
-            }
-            (Operation::DeleteRange { reply, .. }, Ok(Status::Ok)) => {
-                reply.take().inspect(|joint| joint.record(Ok(())));
-            }
-            _ => {
-                let error = self.refusal(status);
-                self.fail(error.on_shard(answer.shard).at(&address.target));
-            }
+        match &mut self.replies {
+            Some(Replies::Own(replies)) => replies.answer(delivery, parts),
+            Some(Replies::Shared(joint)) => joint.record(Ok(())),
+            None => {}
         }
     }
 
@@ -212,43 +235,39 @@ impl Job for WriteJob {
 
     #[inline]
     fn is_abandoned(&self) -> bool {
-        self.withdrawable
-            && match &self.operation {
-                Operation::Put { reply, .. } => reply.as_ref().is_none_or(|r| r.is_closed()),
-                Operation::Delete { reply, .. } => reply.as_ref().is_none_or(|r| r.is_closed()),
-                Operation::DeleteRange { reply, .. } => {
-                    reply.as_ref().is_none_or(|r| r.is_closed())
-                }
-            }
+        self.withdrawn() == self.len()
     }
 
     fn fail(&mut self, mut error: Error) {
         // A repeat can fail, with a conflict too, because the first attempt succeeded.
-        if self.maybe_applied && !error.may_have_applied() {
+        if self.flags.maybe_applied && !error.may_have_applied() {
             error = Error::outcome_unknown(error);
         }
-        let error = error.for_key(&self.key);
-        match &mut self.operation {
-            Operation::Put { reply, .. } => send(reply, Err(error)),
-            Operation::Delete { reply, .. } => send(reply, Err(error)),
-            Operation::DeleteRange { reply, .. } => {
-                reply.take().inspect(|joint| joint.record(Err(error)));
-            }
+        match self.replies.take() {
+            Some(Replies::Own(mut replies)) => replies.fail(&error),
+            Some(Replies::Shared(joint)) => joint.record(Err(error)),
+            None => {}
         }
     }
 
     fn fork(&self) -> Option<Self> {
-        let Operation::DeleteRange { end, reply } = &self.operation else { return None };
-        reply.as_ref().inspect(|joint| lock(&joint.0).unanswered += 1);
-        let operation = Operation::DeleteRange { end: end.clone(), reply: reply.clone() };
-        Some(Self { ticket: self.ticket.fork(), key: self.key.clone(), operation, ..*self })
+        let (Operation::DeleteRange { end }, Some(Replies::Shared(joint))) =
+            (&self.operation, &self.replies)
+        else {
+            return None;
+        };
+        lock(&joint.0).unanswered += 1;
+        Some(Self {
+            ticket: self.ticket.fork(),
+            key: self.key.clone(),
+            operation: Operation::DeleteRange { end: end.clone() },
+            replies: Some(Replies::Shared(joint.clone())),
+            ..*self
+        })
     }
-}
 
-#[inline]
-fn send(reply: &mut Sender, result: Result<Answer>) {
-    if let Some(reply) = reply.take() {
-        reply.send(result);
+    fn take_apart(self, each: impl FnMut(Self)) {
+        self.ungroup(each);
     }
 }
 
@@ -256,19 +275,15 @@ fn send(reply: &mut Sender, result: Result<Answer>) {
 pub(super) struct FanOutReply(Mutex<Tally>);
 
 struct Tally {
-    reply: Sender,
+    reply: ReplyWriter,
     unanswered: usize,
     applied: bool,
     error: Option<Error>,
 }
 
 impl FanOutReply {
-    pub(super) fn new(reply: Responder) -> Self {
-        Self(Mutex::new(Tally { reply: Some(reply), unanswered: 1, applied: false, error: None }))
-    }
-
-    fn is_closed(&self) -> bool {
-        lock(&self.0).reply.as_ref().is_none_or(|reply| reply.is_closed())
+    fn new(reply: ReplyWriter) -> Self {
+        Self(Mutex::new(Tally { reply, unanswered: 1, applied: false, error: None }))
     }
 
     fn record(&self, result: Result<()>) {
@@ -277,17 +292,20 @@ impl FanOutReply {
         tally.error = tally.error.take().or(result.err());
         tally.unanswered -= 1;
         if tally.unanswered == 0 {
-            let result = match tally.error.take() {
-                None => Ok(Answer::default()),
-                Some(error) if tally.applied && !error.may_have_applied() => {
-                    Err(Error::outcome_unknown(error))
-                }
-                Some(error) => Err(error),
-            };
+            let (mut reply, applied, error) =
+                (tally.reply.split_off(1), tally.applied, tally.error.take());
             // The caller's waker may run any code, so that happens after the lock.
-            let mut reply = tally.reply.take();
             drop(tally);
-            send(&mut reply, result);
+            match error {
+                None => {
+                    let empty = Bytes::new();
+                    reply.answer(&mut Delivery::new(empty.clone(), 0), &[&empty]);
+                }
+                Some(error) if applied && !error.may_have_applied() => {
+                    reply.fail(&Error::outcome_unknown(error))
+                }
+                Some(error) => reply.fail(&error),
+            }
         }
     }
 }
@@ -296,8 +314,10 @@ impl FanOutReply {
 mod tests {
     use std::task::{Context, Wake, Waker};
 
+    use futures_util::FutureExt;
+
     use super::*;
-    use crate::runtime::Timer;
+    use crate::requests::Reply;
 
     #[test]
     fn the_caller_of_a_write_to_many_shards_is_woken_outside_the_lock() {
@@ -307,9 +327,12 @@ mod tests {
                 *lock(&self.1) = Some(self.0.0.try_lock().is_ok());
             }
         }
-        let (responder, mut receiver) = Responder::new(Timer::default());
-        let probe = Arc::new(Probe(Arc::new(FanOutReply::new(responder)), Mutex::default()));
-        assert!(receiver.poll(&mut Context::from_waker(&Waker::from(probe.clone()))).is_pending());
+        let mut writer = ReplyWriter::with_capacity(1);
+        let mut reply = Reply::<()>::queued(Key::default(), writer.add(Timer::default()));
+        let probe = Arc::new(Probe(Arc::new(FanOutReply::new(writer)), Mutex::default()));
+        assert!(
+            reply.poll_unpin(&mut Context::from_waker(&Waker::from(probe.clone()))).is_pending()
+        );
         probe.0.record(Ok(()));
         assert_eq!(*lock(&probe.1), Some(true));
     }

@@ -1,11 +1,10 @@
 //! Puts and deletes.
 
 mod batch;
-
 mod batcher;
+mod group;
 mod hazard;
 mod job;
-
 mod prepare;
 mod response;
 mod sequence_check;

@@ -1,16 +1,14 @@
 //! Turns a request into a job, and hands that to its batcher at once or when there is room for it.
 
-use std::sync::Arc;
-
 use bytes::Bytes;
 use oxeye_proto::hash::{HashRange, key_hash};
 use oxeye_proto::messages::{PutRequest, SecondaryIndex};
 
-use super::job::{FanOutReply, Operation, PutOptions, SessionChoice, WriteJob};
-use super::validate;
+use super::job::{Operation, PutOptions, SessionChoice, WriteJob};
+use super::{group, validate};
 use crate::cluster::Target;
-use crate::requests::batching::{Job, Ticket};
-use crate::requests::reply::{Decode, Receiver, Responder};
+use crate::requests::batching::{Admission, Ticket};
+use crate::requests::reply::Decode;
 use crate::requests::request::Ephemeral;
 use crate::requests::{Reply, Requests, request};
 use crate::types::{Key, PutResult, Result};
@@ -23,7 +21,7 @@ pub(crate) trait Write {
     const NAME: &str;
 
     /// Its job, and whether that may be sent.
-    fn into_job(self, reply: Option<Responder>) -> (WriteJob, Result<()>);
+    fn into_job(self) -> (WriteJob, Result<()>);
 }
 
 impl Requests {
@@ -31,49 +29,59 @@ impl Requests {
     /// withdraws it if it has not left.
     #[inline]
     pub(crate) fn write<W: Write>(&self, write: W) -> Reply<W::Output> {
-        let (job, receiver) = match self.prepare(write) {
-            Ok(prepared) => prepared,
-            Err(error) => return Reply::failed(error),
-        };
-        let (key, size) = (job.key.clone(), job.size());
-        match self.writes.submit(job, size) {
-            None => Reply::queued(key, receiver),
-            Some(admission) => Reply::boxed(async move {
-                admission.wait().await.map_err(|error| error.for_key(&key))?;
-                Reply::queued(key, receiver).await
+        match self.submit(write, true) {
+            Ok((reply, None)) => reply,
+            // The reply tells why a write was not admitted.
+            Ok((reply, Some(admission))) => Reply::boxed(async {
+                let _ = admission.wait().await;
+                reply.await
             }),
+            Err(error) => Reply::failed(error),
         }
     }
 
     /// The same, but it returns only when the write has its room, and that then goes ahead anyway.
     pub(crate) async fn send<W: Write>(&self, write: W) -> Result<Reply<W::Output>> {
-        let (mut job, receiver) = self.prepare(write)?;
-        job.withdrawable = false;
-        let (key, size) = (job.key.clone(), job.size());
-        if let Some(admission) = self.writes.submit(job, size) {
-            admission.wait().await.map_err(|error| error.for_key(&key))?;
+        let (reply, admission) = self.submit(write, false)?;
+        match admission {
+            Some(admission) => match admission.wait().await {
+                Ok(()) => Ok(reply),
+                Err(error) => Err(reply.await.err().unwrap_or(error)),
+            },
+            None => Ok(reply),
         }
-        Ok(Reply::queued(key, receiver))
     }
 
     #[inline]
-    fn prepare<W: Write>(&self, write: W) -> Result<(WriteJob, Receiver)> {
-        let cluster = &self.writes.cluster;
+    fn submit<W: Write>(&self, write: W, withdrawable: bool) -> Result<Submitted<W::Output>> {
+        let (writes, cluster) = (&self.writes, &self.writes.cluster);
         cluster.tasks.check_process()?;
-        let (reply, receiver) = Responder::new(cluster.metrics.operation(W::NAME));
-        let (mut job, checked) = write.into_job(Some(reply));
+        let (timer, (mut job, checked)) = (cluster.metrics.operation(W::NAME), write.into_job());
         if let Err(error) = checked {
-            job.fail(error.clone());
+            timer.finish(Some(&error));
             return Err(error.for_key(&job.key));
         }
-        Ok((job, receiver))
+        job.flags.withdrawable = withdrawable;
+        let size = job.size();
+        if job.is_simple(size)
+            && let Some(room) = writes.try_admit_in_order(&mut job.ticket, size)
+        {
+            let slot = group::join(writes, (&job, size), room, timer);
+            let slot = slot.map_err(|error| error.for_key(&job.key))?;
+            return Ok((Reply::queued(job.key, slot), None));
+        }
+        let reply = Reply::queued(job.key.clone(), job.open_reply(timer));
+        Ok((reply, writes.submit(job, size)))
     }
 }
+
+/// A write's reply, and its place among those that wait for room.
+type Submitted<T> = (Reply<T>, Option<Admission<WriteJob>>);
 
 impl request::Put {
     /// Fails as the put would if it breaks a rule or a limit that holds on every server.
     pub(crate) fn check(self) -> Result<()> {
-        let (job, checked) = self.into_job(None);
+        let (job, checked) = self.into_job();
         checked.map_err(|error| error.for_key(&job.key))
     }
 }
@@ -84,7 +92,7 @@ impl Write for request::Put {
     const NAME: &str = "put";
 
     #[inline]
-    fn into_job(self, reply: Option<Responder>) -> (WriteJob, Result<()>) {
+    fn into_job(self) -> (WriteJob, Result<()>) {
         let options = match &self {
             // Most puts are such, and allocate nothing.
             Self {
@@ -103,7 +111,7 @@ impl Write for request::Put {
         };
         let Self { key, value, target, repeatable, .. } = self;
         let checked = validate::put(&key, &value, options.as_deref());
-        let put = Operation::Put { value, options, reply };
+        let put = Operation::Put { value, options };
         (WriteJob::new(ticket(&target, &key), key, put, repeatable), checked)
     }
 }
@@ -138,10 +146,10 @@ impl Write for request::Delete {
 
     const NAME: &str = "delete";
 
-    fn into_job(self, reply: Option<Responder>) -> (WriteJob, Result<()>) {
+    fn into_job(self) -> (WriteJob, Result<()>) {
         let Self { key, target, if_version: expected, repeatable } = self;
         let partition_key = partition_key(&target).map(Box::new);
-        let delete = Operation::Delete { expected, partition_key, reply };
+        let delete = Operation::Delete { expected, partition_key };
         let job = WriteJob::new(ticket(&target, &key), key, delete, repeatable);
         let checked = validate::delete(&job.key, job.size());
         (job, checked)
@@ -153,11 +161,10 @@ impl Write for request::DeleteRange {
 
     const NAME: &str = "delete_range";
 
-    fn into_job(self, reply: Option<Responder>) -> (WriteJob, Result<()>) {
+    fn into_job(self) -> (WriteJob, Result<()>) {
         let Self { start, end, target, repeatable } = self;
         let checked = validate::delete_range(&start, &end);
-        let delete =
-            Operation::DeleteRange { end, reply: reply.map(FanOutReply::new).map(Arc::new) };
+        let delete = Operation::DeleteRange { end };
         (WriteJob::new(Ticket::new(&target, || HashRange::ALL), start, delete, repeatable), checked)
     }
 }

@@ -7,9 +7,7 @@ use prost::Message;
 
 use super::job::{Operation, WriteJob};
 use crate::cluster::Written;
-use crate::requests::batching::Vacated;
-use crate::requests::prefetch::{FOLLOWER, LEAD, prefetch};
-use crate::requests::reply::Answer;
+use crate::requests::reply::Delivery;
 use crate::session::Session;
 use crate::transport::Address;
 use crate::types::{Error, Result};
@@ -17,8 +15,10 @@ use crate::types::{Error, Result};
 /// A `WriteResponse`, read in place.
 pub(super) struct Response<'a> {
     message: &'a Bytes,
-    /// The encoded outcomes, in the order of the jobs, each with its status.
-    outcomes: Vec<(&'a [u8], i32)>,
+    /// The encoded outcomes, in the order of the writes.
+    outcomes: Vec<&'a [u8]>,
+    /// Whether a put in a group has failed.
+    pub(super) refuses_a_member: bool,
     last_version: Option<&'a [u8]>,
     has_sequence: bool,
 }
@@ -28,7 +28,8 @@ impl<'a> Response<'a> {
     /// the next one's response out in its place.
     pub(super) fn to(jobs: &[WriteJob], message: &'a Bytes) -> Result<Self> {
         // The fields 1, 2 and 3 hold the outcomes of puts, deletes and range deletes.
-        let mut by_kind = [Vec::with_capacity(jobs.len()), Vec::new(), Vec::new()];
+        let writes = jobs.iter().map(WriteJob::len).sum();
+        let mut by_kind = [Vec::with_capacity(writes), Vec::new(), Vec::new()];
         let sorted = fields::each(message, |number, field| {
             if let (1..=3, Field::Bytes(outcome)) = (number, field) {
                 by_kind[number as usize - 1].push(outcome);
@@ -38,12 +39,12 @@ impl<'a> Response<'a> {
         sorted.map_err(Error::protocol)?;
         let mismatch = || Error::protocol("it does not match the batch that was sent");
         let [mut puts, mut deletes, mut ranges] = by_kind.map(Vec::into_iter);
-        let outcomes = Vec::with_capacity(jobs.len());
-        let mut response = Self { message, outcomes, last_version: None, has_sequence: false };
-        for (index, job) in jobs.iter().enumerate() {
-            jobs.get(index + LEAD).inspect(|job| prefetch(*job));
+        let (outcomes, (refuses_a_member, last_version, has_sequence)) =
+            (Vec::with_capacity(writes), Default::default());
+        let mut response = Self { message, outcomes, refuses_a_member, last_version, has_sequence };
+        for job in jobs.iter().flat_map(|job| std::iter::repeat_n(job, job.len())) {
             let encoded = match job.operation {
-                Operation::Put { .. } => puts.next(),
+                Operation::Put { .. } | Operation::Puts(_) => puts.next(),
                 Operation::Delete { .. } => deletes.next(),
                 Operation::DeleteRange { .. } => ranges.next(),
             };
@@ -59,7 +60,8 @@ impl<'a> Response<'a> {
             if !fits {
                 return Err(mismatch());
             }
-            response.outcomes.push((encoded, outcome.status));
+            response.outcomes.push(encoded);
+            response.refuses_a_member |= outcome.status != 0 && job.group().is_some();
             response.last_version = outcome.version.or(response.last_version);
             response.has_sequence |= outcome.key.is_some();
         }
@@ -73,9 +75,9 @@ impl<'a> Response<'a> {
         written.sequences += u64::from(self.has_sequence);
     }
 
-    /// Tells `session` which records it has gained and lost.
+    /// Tells `session` which records it has gained and lost. No job may be a group.
     pub(super) fn note_records(&self, session: &Session, jobs: &[WriteJob]) {
-        let outcomes = self.outcomes.iter().map(|(encoded, _)| Outcome::of_write(encoded));
+        let outcomes = self.outcomes.iter().map(|encoded| Outcome::of_write(encoded));
         for (job, outcome) in jobs.iter().zip(outcomes.flatten()) {
             let version = outcome.version.and_then(|version| Version::decode(version).ok());
             match job.operation {
@@ -93,22 +95,11 @@ impl<'a> Response<'a> {
     }
 
     pub(super) fn answer(self, jobs: Vec<WriteJob>, shard: i64, address: &Address) {
-        let (mut jobs, mut vacated) = (jobs.into_iter(), Vacated::default());
-        for (encoded, status) in self.outcomes {
-            look_ahead(jobs.as_slice());
-            let mut job = jobs.next().expect("each outcome has its job");
-            vacated.add(&mut job);
-            job.answer(status, Answer { message: self.message.slice_ref(encoded), shard }, address);
+        let (mut delivery, mut rest) =
+            (Delivery::new(self.message.clone(), shard), &self.outcomes[..]);
+        for job in jobs {
+            let own = rest.split_off(..job.len()).expect("each write has its outcome");
+            job.answer(own, &mut delivery, address);
         }
     }
-}
-
-/// Fetches for the jobs that are answered after the first of these. Each leads to its slot, and that
-/// to its caller.
-#[inline]
-fn look_ahead(jobs: &[WriteJob]) {
-    let at = |place: usize| jobs.get(place).and_then(WriteJob::responder);
-    at(2 * LEAD).inspect(|later| later.prefetch_slot());
-    at(LEAD).inspect(|later| later.prefetch_caller());
-    at(0).zip(at(FOLLOWER)).inspect(|(next, follower)| next.precede(follower));
 }

@@ -79,16 +79,15 @@ impl Checked {
         self.sequences.values_mut().for_each(|it| it.may_be_uncovered = it.cover.is_some());
     }
 
-    /// Forgets the sequences whose highest key a put of `key` could become. For a sequence put,
-    /// `key` is its prefix, and `-` and digits follow.
-    #[inline]
-    pub(super) fn note_put(&mut self, key: &[u8]) {
+    /// Forgets the sequences whose highest key a put of one of `keys` could become. A sequence put
+    /// has its prefix here, and `-` and digits follow.
+    pub(super) fn note_puts<'a>(&mut self, keys: impl IntoIterator<Item = &'a [u8]>) {
         if self.sequences.is_empty() {
             return;
         }
-        for &length in self.lengths.range(..key.len()) {
-            // With a greater byte here the key sorts above the whole sequence.
-            if key[length] <= b'-' {
+        for key in keys {
+            // With a greater byte after the prefix, the key sorts above the whole sequence.
+            for &length in self.lengths.range(..key.len()).filter(|&&at| key[at] <= b'-') {
                 self.sequences.remove(&key[..length]);
             }
         }
@@ -108,11 +107,9 @@ mod tests {
         let (mut checked, prefix) = (Checked::default(), Key::from("q"));
         checked.check(prefix.clone(), &[1], &[None]).unwrap();
         assert!(checked.covers(&prefix, 1) && !checked.covers(&prefix, 2));
-        for harmless in ["q", "queue", "r-1", "q/a"] {
-            checked.note_put(harmless.as_bytes());
-        }
+        checked.note_puts(["q", "queue", "r-1", "q/a"].map(str::as_bytes));
         assert!(checked.covers(&prefix, 1));
-        checked.note_put(b"q-1-2");
+        checked.note_puts([&b"q-1-2"[..]]);
         assert!(!checked.covers(&prefix, 1));
     }
 }

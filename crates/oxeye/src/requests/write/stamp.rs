@@ -60,13 +60,13 @@ mod tests {
 
     #[test]
     fn stamps_follow_their_put_and_their_outcomes_go_to_nobody() {
-        let mut batch = Batch::with_capacity(2);
+        let mut batch = Batch::default();
         for (key, stamped) in [("/plain", false), ("/e", true)] {
             let index = |key| SecondaryIndex { index_name: "i".into(), secondary_key: key };
             let mut options = Box::new(PutOptions { stamped, ..PutOptions::default() });
             options.request.secondary_indexes = vec![index("a".into()), index("b".into())];
             options.request.override_version_id = Some(1000);
-            let put = Operation::Put { value: "v".into(), options: Some(options), reply: None };
+            let put = Operation::Put { value: "v".into(), options: Some(options) };
             let ticket = Ticket::new(&Target::Auto, || HashRange::ALL);
             batch.push(WriteJob::new(ticket, key.into(), put, false));
         }

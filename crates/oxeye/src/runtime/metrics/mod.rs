@@ -171,22 +171,16 @@ impl Metrics {
 
     #[inline]
     fn timer(&self, distribution: Distribution, label: (&'static str, Label)) -> Timer {
-        let _running = self.0.as_ref().filter(|_| cfg!(feature = "metrics")).map(|instruments| {
-            let (instruments, outcome) = (instruments.clone(), Label::Text("cancelled"));
+        Timer(self.0.clone().map(|instruments| {
+            let outcome = Label::Text("cancelled");
             Box::new(Running { instruments, distribution, label, outcome, start: Instant::now() })
-        });
-        Timer(
-            #[cfg(feature = "metrics")]
-            _running,
-        )
+        }))
     }
 }
 
 /// Times an operation or a batch. One that is dropped unfinished counts as cancelled.
-///
-/// Every job has one, so without the `metrics` feature it takes no room.
 #[derive(Default)]
-pub(crate) struct Timer(#[cfg(feature = "metrics")] Option<Box<Running>>);
+pub(crate) struct Timer(Option<Box<Running>>);
 
 struct Running {
     instruments: Arc<Instruments>,
@@ -198,25 +192,14 @@ struct Running {
 
 impl Timer {
     #[inline]
-    fn running(&mut self) -> Option<&mut Running> {
-        #[cfg(feature = "metrics")]
-        return self.0.as_deref_mut();
-        #[cfg(not(feature = "metrics"))]
-        None
+    pub(crate) fn is_running(&self) -> bool {
+        self.0.is_some()
     }
 
     #[inline]
-    pub(crate) fn finish(mut self, error: Option<&Error>) {
-        if let Some(running) = self.running() {
+    pub(crate) fn finish(self, error: Option<&Error>) {
+        if let Some(mut running) = self.0 {
             running.outcome = outcome(error);
-        }
-    }
-
-    /// The same, where it takes work to find the `error`. That is done only if it is measured.
-    #[inline]
-    pub(crate) fn finish_with(mut self, error: impl FnOnce() -> Option<Error>) {
-        if let Some(running) = self.running() {
-            running.outcome = outcome(error().as_ref());
         }
     }
 }
