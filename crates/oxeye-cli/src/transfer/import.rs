@@ -1,12 +1,12 @@
 //! `import`.
 
-use std::collections::VecDeque;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
-use futures_util::FutureExt;
-use oxeye::{Client, PutResult, Reply};
+use futures_util::stream::unfold;
+use oxeye::{Bulk, Client, Put, PutResult};
+use tokio::sync::mpsc;
 
 use super::input::{Input, Lines};
 use super::placement::{Choice, Placer, Rehearsal};
@@ -14,10 +14,6 @@ use crate::exit::Quietly;
 use crate::exit::describe;
 use crate::output::{records, tell};
 use crate::stop::Stop;
-
-/// With the next, it bounds the memory. One record may be larger on its own.
-const MAX_UNANSWERED: usize = 8192;
-const MAX_UNANSWERED_BYTES: usize = 8 << 20;
 
 /// Write the records of a JSON Lines file, over any with the same keys
 ///
@@ -57,13 +53,11 @@ impl Import {
             tell("would import", records(rehearsal.records));
             return Ok(());
         }
-        let (mut lines, mut writer) = (input.lines("writing")?, Writer::new(placer));
-        let writing = stop.interrupts(writer.write_all(&mut lines)).await;
-        // Whatever ended that, the answers tell what was written.
-        while writer.settle_oldest().await {}
-        let (line, so_far) = (lines.number, format!("{} written", records(writer.written)));
+        let (mut lines, mut tally) = (input.lines("writing")?, Tally::default());
+        let writing = tally.write_all(client, (&mut lines, placer), stop).await;
+        let (line, so_far) = (lines.number, format!("{} written", records(tally.written)));
         drop(lines);
-        if let Some((line, error)) = writer.failure {
+        if let Some((line, error)) = tally.failure {
             bail!("line {line}: {error}; {so_far}: all before that line, and any others after it");
         }
         match writing {
@@ -76,9 +70,9 @@ impl Import {
             }
             Ok(()) => {}
         }
-        ensure!(writer.written == rehearsal.records, "the file changed meanwhile; {so_far}");
+        ensure!(tally.written == rehearsal.records, "the file changed meanwhile; {so_far}");
         rehearsal.tell();
-        tell("imported", records(writer.written));
+        tell("imported", records(tally.written));
         Ok(())
     }
 
@@ -136,60 +130,63 @@ impl Import {
     }
 }
 
-struct Sent {
-    line: u64,
-    bytes: usize,
-    reply: Reply<PutResult>,
-}
-
-struct Writer {
-    placer: Placer,
-    unanswered: VecDeque<Sent>,
-    unanswered_bytes: usize,
+#[derive(Default)]
+struct Tally {
     written: u64,
     /// The first write that failed, with its line.
     failure: Option<(u64, oxeye::Error)>,
 }
 
-impl Writer {
-    fn new(placer: Placer) -> Self {
-        Self { placer, unanswered: VecDeque::new(), unanswered_bytes: 0, written: 0, failure: None }
+impl Tally {
+    /// An error is the input's, or a signal.
+    async fn write_all(
+        &mut self,
+        client: &Client,
+        (lines, placer): (&mut Lines<'_>, Placer),
+        stop: &Stop,
+    ) -> Result<()> {
+        // The lines of the puts that are under way, whose number the bulk call bounds.
+        let ((taken, mut numbers), mut reading) = (mpsc::unbounded_channel(), Ok(()));
+        let puts = unfold((lines, placer, &mut reading), |(lines, mut placer, reading)| async {
+            let put =
+                next_put(lines, &mut placer).await.map_err(|it| *reading = Err(it)).ok()??;
+            taken.send(lines.number).ok()?;
+            Some((put, (lines, placer, reading)))
+        });
+        let mut results = client.bulk_stream(puts);
+        let signalled = stop.interrupts(self.count(&mut results, &mut numbers)).await;
+        // Whatever ended that, the answers tell what was written.
+        results.stop();
+        self.count(&mut results, &mut numbers).await?;
+        drop(results);
+        signalled.and(reading)
     }
 
-    async fn write_all(&mut self, lines: &mut Lines<'_>) -> Result<()> {
-        while self.make_room().await
-            && let Some(line) = lines.next().await?
-        {
-            let Some(item) = line.item.filter(|item| !item.is_ephemeral) else { continue };
-            let (place, bytes) = (self.placer.place(&item)?, item.bytes());
-            let reply = self.placer.put(&item, &place).repeatable().send().await?;
-            self.unanswered.push_back(Sent { line: lines.number, bytes, reply });
-            self.unanswered_bytes += bytes;
+    /// It is safe to cancel.
+    async fn count(
+        &mut self,
+        results: &mut Bulk<'_, PutResult>,
+        numbers: &mut mpsc::UnboundedReceiver<u64>,
+    ) -> Result<()> {
+        while let Some(result) = results.next().await {
+            match (numbers.try_recv()?, result) {
+                (_, Ok(_)) => self.written += 1,
+                (line, Err(error)) => {
+                    self.failure.get_or_insert((line, error));
+                    results.stop();
+                }
+            }
         }
         Ok(())
     }
+}
 
-    /// Takes the answers that have come, and waits for more if too many are due. Returns whether
-    /// to go on.
-    async fn make_room(&mut self) -> bool {
-        while self.settle_oldest().now_or_never() == Some(true) {}
-        while self.unanswered.len() >= MAX_UNANSWERED
-            || self.unanswered_bytes >= MAX_UNANSWERED_BYTES
-        {
-            self.settle_oldest().await;
+async fn next_put(lines: &mut Lines<'_>, placer: &mut Placer) -> Result<Option<Put>> {
+    while let Some(line) = lines.next().await? {
+        if let Some(item) = line.item.filter(|item| !item.is_ephemeral) {
+            let place = placer.place(&item)?;
+            return Ok(Some(placer.put(&item, &place).repeatable()));
         }
-        self.failure.is_none()
     }
-
-    /// Returns whether there was a write to wait for. It is safe to cancel.
-    async fn settle_oldest(&mut self) -> bool {
-        let Some(Sent { line, bytes, reply }) = self.unanswered.front_mut() else { return false };
-        match reply.await {
-            Ok(_) => self.written += 1,
-            Err(error) => _ = self.failure.get_or_insert((*line, error)),
-        }
-        self.unanswered_bytes -= *bytes;
-        self.unanswered.pop_front();
-        true
-    }
+    Ok(None)
 }

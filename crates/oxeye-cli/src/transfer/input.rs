@@ -16,9 +16,9 @@ use super::{UNSPILLED_BYTES, no_temporary_file, progress};
 const MAX_LINE_BYTES: usize = 6 * MAX_WRITE_BYTES + (1 << 20);
 const BUFFER_BYTES: usize = 256 << 10;
 
-trait Rereadable: Read + Seek {}
+trait Rereadable: Read + Seek + Send {}
 
-impl<T: Read + Seek> Rereadable for T {}
+impl<T: Read + Seek + Send> Rereadable for T {}
 
 pub(super) struct Input {
     file: Box<dyn Rereadable>,

@@ -15,11 +15,11 @@ const LAST_VERSION_ID: &str = "__oxia/last-version-id";
 
 pub(super) struct Moment {
     records: Rows<Record>,
-    entries: Option<Entries>,
+    entries: Option<EntryScans>,
 }
 
 /// The scans around that of the records, in the order in which they were opened.
-struct Entries {
+struct EntryScans {
     order: KeyOrder,
     /// The shard's, before any of them.
     last_version_id: i64,
@@ -59,8 +59,15 @@ impl Moment {
         let (earlier, records) = (entries().await?, scan().range(start, "").await?);
         let (later, later_records) = (entries().await?, scan().range(start, "").await?);
         let (recent, unconfirmed) = Default::default();
-        let entries =
-            Entries { order, last_version_id, earlier, later, later_records, recent, unconfirmed };
+        let entries = EntryScans {
+            order,
+            last_version_id,
+            earlier,
+            later,
+            later_records,
+            recent,
+            unconfirmed,
+        };
         Ok(Self { records, entries: Some(entries) })
     }
 
@@ -80,7 +87,7 @@ impl Moment {
         &mut self,
         parse: impl Fn(&Record) -> Option<(Bytes, T)>,
     ) -> Result<Option<(Bytes, T)>> {
-        let Some(Entries { order, earlier, later, recent, unconfirmed, .. }) = &mut self.entries
+        let Some(EntryScans { order, earlier, later, recent, unconfirmed, .. }) = &mut self.entries
         else {
             return Ok(None);
         };
@@ -112,7 +119,8 @@ impl Moment {
 
     /// Fails if a record got later entries although it was written again before those were read.
     pub(super) async fn confirm(self) -> Result<()> {
-        let Some(Entries { mut later_records, recent, mut unconfirmed, .. }) = self.entries else {
+        let Some(EntryScans { mut later_records, recent, mut unconfirmed, .. }) = self.entries
+        else {
             return Ok(());
         };
         while !unconfirmed.is_empty() {

@@ -135,9 +135,13 @@ impl Placer {
     }
 }
 
-/// The partition key of an entry of a lock or an election. Fencing tokens would start anew if the
-/// last entry went to another shard.
+/// The partition key of a work queue's record, or of an entry of a lock or an election. Fencing
+/// tokens would start anew if the last entry went to another shard.
 fn queue_of(key: &Bytes) -> Option<Bytes> {
+    if let Some(rest) = key.strip_prefix(b"/oxeye/queue/v1/") {
+        let name = &rest[..rest.iter().position(|&byte| byte == b'/')?];
+        return Some([b"/oxeye/holder/v1/", name, b"/entry"].concat().into());
+    }
     let dash = key.iter().rposition(|&byte| byte == b'-')?;
     (key.starts_with(b"/oxeye/") && is_in_sequence(key)).then(|| key.slice(..dash))
 }

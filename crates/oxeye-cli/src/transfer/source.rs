@@ -86,8 +86,8 @@ impl Source {
         shard: &Shard,
         mut each: impl FnMut(Row) -> Result<()>,
     ) -> Result<()> {
-        let scan = self.client.range_scan().shard(shard.id).atomic();
         if self.is_oxeye {
+            let scan = self.client.range_scan().shard(shard.id).atomic();
             let [start, end] =
                 ['-', '.'].map(|mark| format!("{RECORDS}{}{mark}", hex(&self.prefix)));
             let scan = scan.include_internal_keys().range(start, end);

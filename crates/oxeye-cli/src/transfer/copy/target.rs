@@ -5,8 +5,8 @@
 
 use anyhow::Result;
 use bytes::Bytes;
-use futures_util::future::{join_all, try_join_all};
-use oxeye::{Client, Key, Record};
+use futures_util::TryStreamExt;
+use oxeye::{Client, Key, Record, request};
 use prost::Message;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
@@ -81,9 +81,9 @@ impl Target<'_> {
             let noted = ledger.get(key)?;
             keys.push((key, self.slots(items, &noted)?, noted));
         }
-        let reads =
-            keys.iter().flat_map(|(key, slots, _)| slots.iter().map(|it| self.read(key, it.shard)));
-        let mut found = try_join_all(reads).await?.into_iter();
+        let places =
+            keys.iter().flat_map(|(key, slots, _)| slots.iter().map(|it| (*key, it.shard)));
+        let mut found = self.read(places).await?.into_iter();
 
         let mut plans = Vec::new();
         for (key, slots, noted) in &keys {
@@ -99,21 +99,37 @@ impl Target<'_> {
         }
         self.ledger.set(plans.iter().map(|(key, _, copies)| (*key, copies.clone())), &[])?;
 
-        let this = &*self;
-        let runs = plans
-            .iter()
-            .map(|(key, steps, _)| join_all(steps.iter().map(|step| this.take(key, step))));
-        let (mut outcomes, mut deleted) = (Vec::new(), Vec::new());
-        for ((key, steps, _), done) in plans.iter().zip(join_all(runs).await) {
-            let copies: oxeye::Result<Vec<_>> =
-                done.into_iter().filter_map(Result::transpose).collect();
-            outcomes.push((*key, copies?));
+        let (mut puts, mut deletes, mut deleted) = (Vec::new(), Vec::new(), Vec::new());
+        for (key, steps, _) in &plans {
             for step in steps {
-                if let Step::Delete(copy, _, found) = step {
-                    deleted.push((*key, copy.written_ms.max(found.modified_ms)));
+                match step {
+                    Step::Keep(_) => {}
+                    Step::Put(_, item, place, found) => {
+                        let version = found.map_or(request::Put::ABSENT, |it| it.version);
+                        puts.push(self.placer.put(item, place).if_version(version));
+                    }
+                    Step::Delete(copy, shard, found) => {
+                        deletes.push((*key, *shard, *found));
+                        deleted.push((*key, copy.written_ms.max(found.modified_ms)));
+                    }
                 }
             }
         }
+        let written = self.client.bulk(puts).await?;
+        self.progress.copied.update(|count| count + written.len() as u64);
+        self.delete(deletes).await?;
+
+        let mut times = written.into_iter().map(|put| put.version.modified_ms);
+        let mut after = |step: &Step<'_>| match step {
+            Step::Keep(copy) => Some(copy.clone()),
+            Step::Put(copy, ..) => {
+                Some(Copied { written_ms: times.next()?, is_pending: false, ..copy.clone() })
+            }
+            Step::Delete(..) => None,
+        };
+        let outcomes = plans
+            .iter()
+            .map(|(key, steps, _)| (*key, steps.iter().filter_map(&mut after).collect()));
         self.ledger.set(outcomes, &deleted)
     }
 
@@ -163,37 +179,26 @@ impl Target<'_> {
         })
     }
 
-    /// Gives what the ledger says afterwards.
-    async fn take(&self, key: &Bytes, step: &Step<'_>) -> oxeye::Result<Option<Copied>> {
-        match step {
-            Step::Keep(copy) => Ok(Some(copy.clone())),
-            Step::Delete(_, shard, found) => self.delete(key, *shard, *found).await.map(|()| None),
-            Step::Put(copy, item, place, found) => {
-                let put = self.placer.put(item, place);
-                let put = match found {
-                    Some(found) => put.if_version(found.version),
-                    None => put.if_absent(),
-                };
-                let written_ms = put.await?.version.modified_ms;
-                self.progress.copied.update(|count| count + 1);
-                Ok(Some(Copied { written_ms, is_pending: false, ..copy.clone() }))
-            }
-        }
+    /// What is under each key on its shard.
+    async fn read(
+        &self,
+        places: impl Iterator<Item = (&Bytes, i64)>,
+    ) -> oxeye::Result<Vec<Option<Found>>> {
+        let gets = places.map(|(key, shard)| self.client.get(key.clone()).shard(shard));
+        let found = |Record { value, version, .. }| Found {
+            version: version.id,
+            modified_ms: version.modified_ms,
+            content: (!version.is_ephemeral()).then(|| content(&value, version.modifications)),
+        };
+        self.client.bulk(Vec::from_iter(gets)).map_ok(|it| it.map(found)).try_collect().await
     }
 
-    async fn read(&self, key: &Bytes, shard: i64) -> oxeye::Result<Option<Found>> {
-        Ok(self.client.get(key.clone()).shard(shard).await?.map(
-            |Record { value, version, .. }| Found {
-                version: version.id,
-                modified_ms: version.modified_ms,
-                content: (!version.is_ephemeral()).then(|| content(&value, version.modifications)),
-            },
-        ))
-    }
-
-    async fn delete(&self, key: &Bytes, shard: i64, found: Found) -> oxeye::Result<()> {
-        self.client.delete(key.clone()).shard(shard).if_version(found.version).await?;
-        self.progress.deleted.update(|count| count + 1);
+    async fn delete(&self, records: Vec<(&Bytes, i64, Found)>) -> oxeye::Result<()> {
+        let deletes = records.into_iter().map(|(key, shard, found)| {
+            self.client.delete(key.clone()).shard(shard).if_version(found.version)
+        });
+        let deleted = self.client.bulk(Vec::from_iter(deletes)).await?;
+        self.progress.deleted.update(|count| count + deleted.len() as u64);
         Ok(())
     }
 
@@ -203,25 +208,22 @@ impl Target<'_> {
         self.placer.refresh();
         let (ledger, mut count) = (self.ledger.view()?, 0);
         for shard in self.placer.shards(Hashes::ALL) {
-            let stays = async |key: Bytes| {
-                let Some(found) =
-                    self.read(&key, shard.id).await?.filter(|it| it.content.is_some())
-                else {
-                    return Ok(false);
-                };
-                let goes = prunes || Some(found.modified_ms) <= ledger.deleted(&key)?;
-                if goes {
-                    self.delete(&key, shard.id, found).await?;
-                }
-                anyhow::Ok(!goes)
-            };
             let mut keys = self.client.list().shard(shard.id).prefix(prefix).await?;
             let (mut others, hashes) = (Vec::new(), Hashes::from(&shard.hashes));
             loop {
                 let key = keys.try_next().await?;
                 if key.is_none() || others.len() == super::CHUNK_KEYS {
-                    let stayed = try_join_all(others.drain(..).map(stays)).await?;
-                    count += stayed.into_iter().filter(|it| *it).count() as u64;
+                    let found = self.read(others.iter().map(|key| (key, shard.id))).await?;
+                    let mut doomed = Vec::new();
+                    for (key, found) in others.iter().zip(found) {
+                        let Some(found) = found.filter(|it| it.content.is_some()) else { continue };
+                        match prunes || Some(found.modified_ms) <= ledger.deleted(key)? {
+                            true => doomed.push((key, shard.id, found)),
+                            false => count += 1,
+                        }
+                    }
+                    self.delete(doomed).await?;
+                    others.clear();
                 }
                 let Some(key) = key else { break };
                 let is_here =
