@@ -14,6 +14,7 @@ mod table;
 mod wire;
 
 use clap::{Parser, Subcommand};
+use tokio::runtime::Builder;
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
@@ -43,10 +44,12 @@ enum Part {
 
 fn main() -> Result<()> {
     let Arguments { suite, part } = Arguments::parse();
-    let mut runtime = match part {
-        Some(Part::Serve { .. }) => tokio::runtime::Builder::new_multi_thread(),
-        _ => tokio::runtime::Builder::new_current_thread(),
-    };
+    let mut runtime = Builder::new_multi_thread();
+    match (&part, std::env::var(process::THREADS)) {
+        (Some(Part::Serve { .. }), _) => {}
+        (Some(_), Ok(threads)) => _ = runtime.worker_threads(threads.parse()?),
+        _ => runtime = Builder::new_current_thread(),
+    }
     runtime.enable_all().build()?.block_on(async {
         match part {
             None => suite::run(suite).await,

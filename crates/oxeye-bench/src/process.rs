@@ -11,28 +11,42 @@ use crate::report::Report;
 
 const CLIENT_CORE: &str = "0";
 const SERVER_CORE: &str = "1";
+const BOTH_CORES: &str = "0,1";
+/// It asks a load program for tokio's multi-thread runtime, with this many workers.
+pub(crate) const THREADS: &str = "THREADS";
 
 /// A command line, with the name of its column.
 #[derive(Clone)]
 pub(crate) struct Program {
     pub(crate) name: String,
     words: Vec<String>,
+    has_two_threads: bool,
 }
 
 impl Program {
     pub(crate) fn new(name: &str, command: &str) -> Self {
-        Self { name: name.into(), words: command.split_whitespace().map(String::from).collect() }
+        let words = command.split_whitespace().map(String::from).collect();
+        Self { name: name.into(), words, has_two_threads: false }
     }
 
     /// This program, with a subcommand.
     pub(crate) fn own(name: &str, part: &str) -> Result<Self> {
         let words = vec![std::env::current_exe()?.display().to_string(), part.into()];
-        Ok(Self { name: name.into(), words })
+        Ok(Self { name: name.into(), words, has_two_threads: false })
+    }
+
+    /// The same with two workers, which may run side by side as under `#[tokio::main]`.
+    pub(crate) fn on_two_threads(&self) -> Self {
+        Self { has_two_threads: true, ..self.clone() }
     }
 
     fn on(&self, core: &str) -> Command {
         let mut command = Command::new("taskset");
-        command.args(["-c", core]).args(&self.words).stdin(Stdio::null());
+        match self.has_two_threads {
+            true => command.env(THREADS, "2").args(["-c", BOTH_CORES]),
+            false => command.env_remove(THREADS).args(["-c", core]),
+        };
+        command.args(&self.words).stdin(Stdio::null());
         command
     }
 
@@ -64,6 +78,30 @@ impl Program {
         let failure =
             || format!("{} failed: {}", self.name, String::from_utf8_lossy(&output.stderr));
         Ok(report.and_then(std::result::Result::ok).ok_or_else(failure)?)
+    }
+
+    /// Runs `oxeye perf` with the keys and values of the loads. It gives the thousands of operations
+    /// per CPU second of the whole process.
+    pub(crate) fn perf(
+        &self,
+        server: &Server,
+        read_percent: u8,
+        outstanding: u64,
+        seconds: u64,
+    ) -> Result<f64> {
+        eprintln!("  {}: {read_percent}% reads, {outstanding} outstanding", self.name);
+        let arguments = format!(
+            "perf -a {} --rate 0 --keys-cardinality 10000 --value-size 64 -p {read_percent} \
+             --outstanding {outstanding} --duration {seconds}s",
+            server.address
+        );
+        let before = cpu_seconds_of_children()?;
+        let output =
+            self.on(CLIENT_CORE).args(arguments.split(' ')).stderr(Stdio::inherit()).output()?;
+        let total = String::from_utf8(output.stdout)?;
+        let total: serde_json::Value = serde_json::from_str(total.lines().last().unwrap_or(""))?;
+        let operations = total["ops"].as_f64().filter(|_| total["failed"] == 0);
+        Ok(operations.ok_or("oxeye perf failed")? / (cpu_seconds_of_children()? - before) / 1e3)
     }
 
     /// Writes from the server's core until the result is dropped, or for ten minutes.
@@ -124,6 +162,14 @@ pub(crate) fn data_directory() -> Result<tempfile::TempDir> {
     Ok(tempfile::tempdir_in(
         std::env::current_exe()?.parent().ok_or("the program has no directory")?,
     )?)
+}
+
+/// The user and system time of the children that have ended.
+fn cpu_seconds_of_children() -> Result<f64> {
+    let stat = fs::read_to_string("/proc/self/stat")?;
+    let ticks = stat.rsplit(')').next().unwrap_or_default().split_whitespace().skip(13).take(2);
+    let ticks: u64 = ticks.map(str::parse::<u64>).sum::<std::result::Result<_, _>>()?;
+    Ok(ticks as f64 / rustix::param::clock_ticks_per_second() as f64)
 }
 
 /// A process's highest resident set size so far.

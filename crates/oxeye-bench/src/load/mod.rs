@@ -38,6 +38,10 @@ enum Workload {
     Write,
     /// 80% reads
     Mixed,
+    /// One call of `get_many`, which decides how many are outstanding
+    BulkRead,
+    /// The same with `put_many`
+    BulkWrite,
     /// Only subscribes, while something else writes
     Events,
     /// Times the way from a write's reply to its event

@@ -2,9 +2,12 @@
 
 mod client;
 mod server;
+mod variants;
 
 use std::path::PathBuf;
 
+use self::client::{Clients, Runtime};
+use self::variants::Variants;
 use crate::Result;
 use crate::process::Program;
 
@@ -18,6 +21,12 @@ pub(crate) struct Options {
     /// Another client's load program. It may be given several times
     #[arg(long, value_name = "NAME=COMMAND", value_parser = peer)]
     peer: Vec<Program>,
+    /// The same for one that has one thread unless THREADS is set. It is measured both ways
+    #[arg(long, value_name = "NAME=COMMAND", value_parser = peer)]
+    rust_peer: Vec<Program>,
+    /// The `oxeye` program, to measure its `perf` too
+    #[arg(long, value_name = "PATH")]
+    cli: Option<String>,
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..=99))]
     rounds: u32,
     /// How long each load is measured, after its warm-up
@@ -34,6 +43,7 @@ pub(crate) struct Options {
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Part {
     Throughput,
+    Bulk,
     Latency,
     Events,
     Renewals,
@@ -52,6 +62,11 @@ impl Options {
             .as_ref()
             .map(|real| Program::new("oxia standalone", &format!("{real} -m 127.0.0.1:0")))
     }
+
+    /// The server on which clients are measured.
+    fn clients_server(&self) -> Result<Program> {
+        self.real_server().map_or_else(|| Program::own(OURS, "serve"), Ok)
+    }
 }
 
 fn peer(argument: &str) -> Result<Program> {
@@ -61,14 +76,16 @@ fn peer(argument: &str) -> Result<Program> {
 
 pub(crate) async fn run(options: Options) -> Result<()> {
     crate::process::pin_to_client_core()?;
-    let (mut clients, mut servers) =
-        (client::Clients::new(&options)?, server::Servers::new(&options));
+    let mut clients = [Runtime::Default, Runtime::OneThread].map(|it| Clients::new(&options, it));
+    let (mut variants, mut servers) = (Variants::new(&options), server::Servers::new(&options));
     for round in 1..=options.rounds {
         eprintln!("round {round} of {}", options.rounds);
-        clients.round()?;
+        clients.iter_mut().try_for_each(Clients::round)?;
+        variants.round()?;
         servers.round().await?;
     }
-    clients.finish()?;
+    clients.into_iter().try_for_each(Clients::finish)?;
+    variants.finish();
     servers.finish();
     Ok(())
 }
