@@ -35,16 +35,30 @@ pub fn each<'a>(
                 let length = usize::try_from(varint(&mut message)?).map_err(|_| Malformed)?;
                 Field::Bytes(message.split_off(..length).ok_or(Malformed)?)
             }
-            5 => Field::Number(u32::from_le_bytes(chunk(&mut message)?).into()),
-            _ => return Err(Malformed),
+            kind => {
+                let number;
+                (number, message) = rare_field(kind, message)?;
+                Field::Number(number)
+            }
         };
         visit(tag >> 3, field)?;
     }
     Ok(())
 }
 
+/// It is out of line, so that the common kinds need no indirect jump.
+#[cold]
+fn rare_field(kind: u64, mut message: &[u8]) -> Result<(u64, &[u8]), Malformed> {
+    let number = if kind == 5 { chunk(&mut message)? } else { return Err(Malformed) };
+    Ok((u32::from_le_bytes(number).into(), message))
+}
+
 #[inline(always)]
 fn varint(message: &mut &[u8]) -> Result<u64, Malformed> {
+    if let [byte @ ..0x80, rest @ ..] = *message {
+        *message = rest;
+        return Ok((*byte).into());
+    }
     let (mut value, mut shift) = (0, 0);
     while shift < u64::BITS {
         let byte = *message.split_off_first().ok_or(Malformed)?;
@@ -78,18 +92,18 @@ pub struct Outcome<'a> {
 
 impl<'a> Outcome<'a> {
     /// Reads a `GetResponse`.
-    #[inline]
+    #[inline(always)]
     pub fn of_get(message: &'a [u8]) -> Result<Self, Malformed> {
         Self::read(message, 4)
     }
 
     /// Reads a `PutResponse`, a `DeleteResponse` or a `DeleteRangeResponse`.
-    #[inline]
+    #[inline(always)]
     pub fn of_write(message: &'a [u8]) -> Result<Self, Malformed> {
         Self::read(message, 3)
     }
 
-    #[inline]
+    #[inline(always)]
     fn read(message: &'a [u8], key_field: u64) -> Result<Self, Malformed> {
         let mut outcome = Self::default();
         each(message, |number, field| {

@@ -28,6 +28,13 @@ pub(crate) fn prefetch_follower(tasks: &[usize], answer: &[u8]) {
     prefetch(answer.as_ptr().addr().wrapping_add(FOLLOWER * length), length.min(2 * LINE));
 }
 
+/// Fetches the memory into which `items` will grow. It was last used thousands of operations ago,
+/// and the next atomic instruction would wait for a store to it.
+#[inline]
+pub(crate) fn prefetch_after<T>(items: &[T]) {
+    prefetch(items.as_ptr_range().end.addr() + LINE, 2 * LINE);
+}
+
 pub(crate) fn wake_all(callers: Vec<Waker>) {
     let fetch = |caller| prefetch(task_address(caller), TASK_BYTES);
     callers.iter().take(LEAD).for_each(fetch);

@@ -10,6 +10,7 @@ use crate::types::{Error, Result};
 pub(crate) type BoxFuture<T> = futures_util::future::BoxFuture<'static, T>;
 
 /// Locks `mutex`. No user code runs under our locks, so a poisoned one guards whole data.
+#[inline]
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -31,9 +31,8 @@ impl Blob {
         if source.len() > INLINE_BYTES {
             return Self::Shared(Bytes::copy_from_slice(source));
         }
-        let mut bytes = [0; INLINE_BYTES + 1];
+        let mut bytes = [source.len() as u8; INLINE_BYTES + 1];
         bytes[..source.len()].copy_from_slice(source);
-        bytes[INLINE_BYTES] = source.len() as u8;
         Self::Inline(Inline(bytes))
     }
 }

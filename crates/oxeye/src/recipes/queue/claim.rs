@@ -32,6 +32,7 @@ pub(in crate::recipes) struct Claim {
 }
 
 /// What a read of the queue shows to the owner of an entry.
+#[allow(clippy::large_enum_variant, reason = "a waiter has one at a time")]
 enum QueuePosition {
     First,
     Behind(Record),

@@ -148,6 +148,11 @@ impl<J: Job> Dispatcher<J> {
             return table;
         }
         drop(table);
+        self.first_table()
+    }
+
+    #[cold]
+    fn first_table(self: &Arc<Self>) -> RwLockReadGuard<'_, Vec<Row<J>>> {
         let mut table = self.table.write().unwrap_or_else(PoisonError::into_inner);
         if table.is_empty() {
             let known = self.cluster.router.current().map(|map| map.owners(HashRange::ALL));

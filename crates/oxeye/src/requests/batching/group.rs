@@ -3,6 +3,7 @@
 //! With thousands outstanding, an operation costs mostly the memory that it touches. So each caller
 //! writes its own straight into a group's bytes, and only a group that cannot stay whole is taken apart.
 
+use crate::requests::prefetch::prefetch_after;
 use crate::requests::reply::SLOTS;
 use crate::runtime::Config;
 
@@ -39,6 +40,8 @@ impl Group {
         let start = self.encoded.len();
         encode(&mut self.encoded);
         self.members.push((hash, (self.encoded.len() - start) as u32));
+        prefetch_after(&self.encoded);
+        prefetch_after(&self.members);
     }
 
     pub(crate) fn remove_first(&mut self, count: usize) {

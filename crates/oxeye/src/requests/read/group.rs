@@ -109,8 +109,8 @@ pub(super) fn join(
             groups.len() - 1
         });
         let group = &mut groups[at];
-        group.gets.add(ticket.hash(), |buffer| query.encode(buffer));
         gets.charge(&mut group.ticket, room);
+        group.gets.add(ticket.hash(), |buffer| query.encode(buffer));
         group.replies.add(timer)
     })
 }

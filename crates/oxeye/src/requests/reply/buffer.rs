@@ -11,7 +11,7 @@ use std::task::{Context, Poll, Waker};
 use bytes::Bytes;
 use oxeye_proto::fields::Outcome;
 
-use crate::requests::prefetch::{prefetch_follower, task_address, wake_all};
+use crate::requests::prefetch::{prefetch_after, prefetch_follower, task_address, wake_all};
 use crate::runtime::{Timer, lock, register};
 use crate::transport::is_found;
 use crate::types::{Error, Result};
@@ -70,10 +70,12 @@ enum Slot {
 
 #[inline]
 fn slot(slots: &mut Vec<Slot>, index: u8) -> &mut Slot {
-    while slots.len() <= index.into() {
-        slots.push(Slot::Waiting(None));
+    let index = usize::from(index);
+    if slots.len() <= index {
+        slots.resize_with(index + 1, || Slot::Waiting(None));
     }
-    &mut slots[usize::from(index)]
+    prefetch_after(&slots[..index]);
+    &mut slots[index]
 }
 
 /// The slots that a job has to answer.

@@ -4,7 +4,7 @@
 //! callers on several threads decode side by side.
 
 use oxeye_proto::fields::{self, Field, Malformed, Outcome};
-use oxeye_proto::messages::{self, Status};
+use oxeye_proto::messages::Status;
 
 use super::Answer;
 use crate::transport::is_found;
@@ -73,20 +73,27 @@ impl Decode for () {
 
 #[inline(always)]
 fn version(outcome: &Outcome<'_>) -> Result<Version, Malformed> {
-    let mut version = Version::from_wire(messages::Version::default());
-    fields::each(outcome.version.unwrap_or_default(), |number, field| {
-        match (number, field) {
-            (1, Field::Number(id)) => version.id = id as i64,
-            (2, Field::Number(count)) => version.modifications = count as i64,
-            (3, Field::Number(time)) => version.created_ms = time,
-            (4, Field::Number(time)) => version.modified_ms = time,
-            (5, Field::Number(id)) => version.session_id = Some(id as i64),
-            (6, Field::Bytes(name)) => {
-                version.client_identity = Some(String::from_utf8_lossy(name).into())
+    let (id, modifications, created_ms, modified_ms, session_id, client_identity) =
+        Default::default();
+    let mut version =
+        Version { id, modifications, created_ms, modified_ms, session_id, client_identity };
+    fields::each(
+        outcome.version.unwrap_or_default(),
+        #[inline(always)]
+        |number, field| {
+            match (number, field) {
+                (1, Field::Number(id)) => version.id = id as i64,
+                (2, Field::Number(count)) => version.modifications = count as i64,
+                (3, Field::Number(time)) => version.created_ms = time,
+                (4, Field::Number(time)) => version.modified_ms = time,
+                (5, Field::Number(id)) => version.session_id = Some(id as i64),
+                (6, Field::Bytes(name)) => {
+                    version.client_identity = Some(String::from_utf8_lossy(name).into())
+                }
+                _ => {}
             }
-            _ => {}
-        }
-        Ok(())
-    })?;
+            Ok(())
+        },
+    )?;
     Ok(version)
 }

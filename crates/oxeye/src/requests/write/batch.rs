@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use bytes::Bytes;
-use oxeye_proto::frame::{self, bytes_field_len, encode_varint};
+use oxeye_proto::frame::{self, bytes_field, bytes_field_len, encode_varint};
 use oxeye_proto::messages::{DeleteRangeRequest, DeleteRequest};
 use prost::Message;
 use prost::encoding::{encoded_len_varint, message};
@@ -92,7 +92,11 @@ fn encode_job(job: &WriteJob, op_index: u32, buffer: &mut Vec<u8>) {
             let length = bytes_field_len(&job.key)
                 + bytes_field_len(value)
                 + options.map_or(0, Message::encoded_len);
-            put(length, op_index, buffer, |buffer| job.encode_put(value, buffer));
+            put(length, op_index, buffer, |buffer| {
+                bytes_field(1, &job.key, buffer);
+                bytes_field(2, value, buffer);
+                options.inspect(|options| options.encode_raw(buffer));
+            });
             if let Some(put) = options.filter(|_| job.stamps() > 0) {
                 stamp::puts(&job.key, put, op_index).for_each(|it| message::encode(2, &it, buffer));
             }

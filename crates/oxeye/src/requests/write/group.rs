@@ -5,38 +5,87 @@ use std::sync::Arc;
 
 use oxeye_proto::fields::{self, Field};
 use oxeye_proto::frame::bytes_field;
+use oxeye_proto::hash::{HashRange, key_hash};
 use oxeye_proto::messages::PutRequest;
 use prost::Message;
-use tokio::sync::SemaphorePermit;
 
-use super::job::{Operation, PutOptions, Replies, WriteJob};
-use crate::requests::batching::{Dispatcher, Group};
+use super::hazard::Hazards;
+use super::job::{Flags, Operation, PutOptions, Replies, WriteJob};
+use super::validate;
+use crate::cluster::Target;
+use crate::requests::batching::{Dispatcher, Group, Ticket};
 use crate::requests::reply::{ReplySlot, ReplyWriter};
-use crate::runtime::Timer;
+use crate::requests::request::{self, Ephemeral};
 use crate::types::{Key, Result};
 
 /// A larger put is not worth the second copy.
 const MEMBER_BYTES: usize = 1 << 10;
 
-impl WriteJob {
-    /// Whether it may [`join`] a group.
+impl request::Put {
+    /// Its size, if it is valid and every server takes it as it is.
     #[inline]
-    pub(super) fn is_simple(&self, size: usize) -> bool {
-        let is_simple = |it: &PutOptions| it.expansion == 0 && !it.is_ephemeral();
-        matches!(self.operation, Operation::Put { .. })
-            && self.put_options().is_none_or(is_simple)
-            && self.hazards.is_empty()
+    fn size_as_member(&self) -> Option<usize> {
+        let partition_key: &[u8] =
+            if let Target::PartitionKey(key) = &self.target { key } else { b"" };
+        let size = self.key.len() + self.value.len() + partition_key.len();
+        let is_simple = matches!(self.ephemeral, Ephemeral::No)
+            && self.sequence.is_none()
+            && self.indexes.is_empty()
             && size <= MEMBER_BYTES
+            && [&self.key, partition_key].into_iter().all(Hazards::spare)
+            && validate::put(&self.key, &self.value, None).is_ok();
+        is_simple.then_some(size)
     }
 
-    /// Appends the fields of a put, but for its place in the batch.
+    /// Adds it to the last job for its shard, or to a new group behind that. It does nothing if the
+    /// put needs a job of its own, or has to wait for room.
     #[inline]
-    pub(super) fn encode_put(&self, value: &[u8], buffer: &mut Vec<u8>) {
-        bytes_field(1, &self.key, buffer);
-        bytes_field(2, value, buffer);
-        self.put_options().inspect(|options| options.request.encode_raw(buffer));
+    pub(super) fn join(
+        &self,
+        writes: &Arc<Dispatcher<WriteJob>>,
+        withdrawable: bool,
+    ) -> Option<Result<ReplySlot>> {
+        let (size, cluster) = (self.size_as_member()?, &writes.cluster);
+        let mut ticket = Ticket::new(&self.target, || HashRange::point(key_hash(&self.key)));
+        let room = writes.try_admit_in_order(&mut ticket, size)?;
+        let (timer, flags) =
+            (cluster.metrics.operation("put"), Flags { withdrawable, ..self.flags() });
+        let fits = |last: &WriteJob| {
+            last.group().is_some_and(|group| group.has_room(size, &cluster.config))
+                && last.flags == flags
+                && last.ticket.goes_with(&ticket)
+        };
+        Some(writes.join(ticket.hash(), |jobs| {
+            if !jobs.back().is_some_and(fits) {
+                let last = jobs.back().and_then(WriteJob::group);
+                let replies = ReplyWriter::with_capacity(last.map_or(1, Group::len));
+                let group = Operation::Puts(last.map(Group::successor).unwrap_or_default());
+                let job = WriteJob::new(ticket.fork(), Key::default(), group, flags);
+                jobs.push_back(WriteJob { replies: Some(Replies::Own(replies)), ..job });
+            }
+            let Some(WriteJob {
+                ticket: shared,
+                operation: Operation::Puts(group),
+                replies: Some(Replies::Own(replies)),
+                ..
+            }) = jobs.back_mut()
+            else {
+                unreachable!("the last job is a group");
+            };
+            writes.charge(shared, room);
+            group.add(ticket.hash(), |buffer| {
+                bytes_field(1, &self.key, buffer);
+                bytes_field(2, &self.value, buffer);
+                if self.has_options() {
+                    self.wire_options().encode_raw(buffer);
+                }
+            });
+            replies.add(timer)
+        }))
     }
+}
 
+impl WriteJob {
     /// Its key, or those of its members.
     pub(super) fn keys(&self) -> impl Iterator<Item = &[u8]> {
         let members = self.group().into_iter().flat_map(Group::iter).map(|(_, put)| key_of(put));
@@ -74,43 +123,4 @@ fn key_of(put: &[u8]) -> &[u8] {
         Ok(())
     });
     key
-}
-
-/// Adds an admitted put to the last job for its shard, or to a new group behind that.
-#[inline]
-pub(super) fn join(
-    writes: &Arc<Dispatcher<WriteJob>>,
-    (put, size): (&WriteJob, usize),
-    room: SemaphorePermit<'_>,
-    timer: Timer,
-) -> Result<ReplySlot> {
-    let fits = |last: &WriteJob| {
-        last.group().is_some_and(|group| group.has_room(size, &writes.cluster.config))
-            && last.flags == put.flags
-            && last.ticket.goes_with(&put.ticket)
-    };
-    writes.join(put.ticket.hash(), |jobs| {
-        if !jobs.back().is_some_and(fits) {
-            let group = jobs.back().and_then(WriteJob::group);
-            let replies = Replies::Own(ReplyWriter::with_capacity(group.map_or(1, Group::len)));
-            let operation = Operation::Puts(group.map(Group::successor).unwrap_or_default());
-            let (ticket, key, replies) = (put.ticket.fork(), Key::default(), Some(replies));
-            jobs.push_back(WriteJob { ticket, key, operation, replies, ..*put });
-        }
-        let (
-            Some(WriteJob {
-                ticket,
-                operation: Operation::Puts(group),
-                replies: Some(Replies::Own(replies)),
-                ..
-            }),
-            Operation::Put { value, .. },
-        ) = (jobs.back_mut(), &put.operation)
-        else {
-            unreachable!("a put joins a group");
-        };
-        group.add(put.ticket.hash(), |buffer| put.encode_put(value, buffer));
-        writes.charge(ticket, room);
-        replies.add(timer)
-    })
 }

@@ -51,10 +51,16 @@ const ALL: [Hazard; 5] = [
 pub(super) struct Hazards(u8);
 
 impl Hazards {
+    /// Whether this key or partition key raises none by itself.
+    #[inline]
+    pub(super) fn spare(key: &[u8]) -> bool {
+        key.is_ascii() || str::from_utf8(key).is_ok()
+    }
+
     #[inline]
     pub(super) fn of(key: &[u8], operation: &Operation) -> Self {
         let mut hazards = Self::default();
-        if !key.is_ascii() {
+        if !Self::spare(key) {
             hazards.text(key);
             let is_put = matches!(operation, Operation::Put { .. });
             hazards.set(Hazard::SlashTwin, is_put && key.contains(&0xFF) && key.contains(&b'/'));

@@ -97,14 +97,9 @@ impl PutOptions {
 }
 
 impl WriteJob {
-    #[inline]
-    pub(super) fn new(ticket: Ticket, key: Key, operation: Operation, repeatable: bool) -> Self {
-        let (hazards, flags) = (Hazards::of(&key, &operation), Flags::default());
-        let mut job = Self { ticket, key, operation, replies: None, hazards, flags };
-        let expected = job.put_options().and_then(|it| it.request.expected_version_id);
-        let may_create = matches!(job.operation, Operation::Put { .. }) && expected < Some(0);
-        job.flags = Flags { repeatable, may_create, ..flags };
-        job
+    pub(super) fn new(ticket: Ticket, key: Key, operation: Operation, flags: Flags) -> Self {
+        let hazards = Hazards::of(&key, &operation);
+        Self { ticket, key, operation, replies: None, hazards, flags }
     }
 
     /// Gives it a reply of its own.

@@ -4,8 +4,8 @@ use bytes::Bytes;
 use oxeye_proto::hash::{HashRange, key_hash};
 use oxeye_proto::messages::{PutRequest, SecondaryIndex};
 
-use super::job::{Operation, PutOptions, SessionChoice, WriteJob};
-use super::{group, validate};
+use super::job::{Flags, Operation, PutOptions, SessionChoice, WriteJob};
+use super::validate;
 use crate::cluster::Target;
 use crate::requests::batching::{Admission, Ticket};
 use crate::requests::reply::Decode;
@@ -22,13 +22,21 @@ pub(crate) trait Write {
 
     /// Its job, and whether that may be sent.
     fn into_job(self) -> (WriteJob, Result<()>);
+
+    /// Sends it in a group, if it can go in one.
+    fn try_join(&mut self, _: &Requests, _withdrawable: bool) -> Option<Reply<Self::Output>> {
+        None
+    }
 }
 
 impl Requests {
     /// Fixes the place of `write` in the order, whether or not the reply is polled. Dropping that
     /// withdraws it if it has not left.
     #[inline]
-    pub(crate) fn write<W: Write>(&self, write: W) -> Reply<W::Output> {
+    pub(crate) fn write<W: Write>(&self, mut write: W) -> Reply<W::Output> {
+        if let Some(reply) = write.try_join(self, true) {
+            return reply;
+        }
         match self.submit(write, true) {
             Ok((reply, None)) => reply,
             // The reply tells why a write was not admitted.
@@ -41,7 +49,10 @@ impl Requests {
     }
 
     /// The same, but it returns only when the write has its room, and that then goes ahead anyway.
-    pub(crate) async fn send<W: Write>(&self, write: W) -> Result<Reply<W::Output>> {
+    pub(crate) async fn send<W: Write>(&self, mut write: W) -> Result<Reply<W::Output>> {
+        if let Some(reply) = write.try_join(self, false) {
+            return Ok(reply);
+        }
         let (reply, admission) = self.submit(write, false)?;
         match admission {
             Some(admission) => match admission.wait().await {
@@ -52,7 +63,6 @@ impl Requests {
         }
     }
 
-    #[inline]
     fn submit<W: Write>(&self, write: W, withdrawable: bool) -> Result<Submitted<W::Output>> {
         let (writes, cluster) = (&self.writes, &self.writes.cluster);
         cluster.tasks.check_process()?;
@@ -62,15 +72,7 @@ impl Requests {
             return Err(error.for_key(&job.key));
         }
         job.flags.withdrawable = withdrawable;
-        let size = job.size();
-        if job.is_simple(size)
-            && let Some(room) = writes.try_admit_in_order(&mut job.ticket, size)
-        {
-            let slot = group::join(writes, (&job, size), room, timer);
-            let slot = slot.map_err(|error| error.for_key(&job.key))?;
-            return Ok((Reply::queued(job.key, slot), None));
-        }
-        let reply = Reply::queued(job.key.clone(), job.open_reply(timer));
+        let (size, reply) = (job.size(), Reply::queued(job.key.clone(), job.open_reply(timer)));
         Ok((reply, writes.submit(job, size)))
     }
 }
@@ -84,6 +86,45 @@ impl request::Put {
         let (job, checked) = self.into_job();
         checked.map_err(|error| error.for_key(&job.key))
     }
+
+    #[inline]
+    pub(super) fn flags(&self) -> Flags {
+        Flags { may_create: self.if_version < Some(0), ..flags(self.repeatable) }
+    }
+
+    /// Most puts have none, and allocate nothing.
+    #[inline]
+    pub(super) fn has_options(&self) -> bool {
+        !matches!(self, Self {
+            target: Target::Auto | Target::Shard(_),
+            if_version: None,
+            ephemeral: Ephemeral::No,
+            sequence: None,
+            indexes,
+            override_version_id: None,
+            override_modifications: None,
+            key: _,
+            value: _,
+            repeatable: _,
+        } if indexes.is_empty())
+    }
+
+    /// The fields besides key and value.
+    pub(super) fn wire_options(&self) -> PutRequest {
+        let entry = |(name, key): &(Key, Key)| SecondaryIndex {
+            index_name: name.clone().into(),
+            secondary_key: key.clone().into(),
+        };
+        PutRequest {
+            expected_version_id: self.if_version,
+            partition_key: partition_key(&self.target),
+            sequence_key_delta: self.sequence.clone().unwrap_or_default(),
+            secondary_indexes: self.indexes.iter().map(entry).collect(),
+            override_version_id: self.override_version_id,
+            override_modifications_count: self.override_modifications,
+            ..PutRequest::default()
+        }
+    }
 }
 
 impl Write for request::Put {
@@ -91,51 +132,31 @@ impl Write for request::Put {
 
     const NAME: &str = "put";
 
-    #[inline]
     fn into_job(self) -> (WriteJob, Result<()>) {
-        let options = match &self {
-            // Most puts are such, and allocate nothing.
-            Self {
-                target: Target::Auto | Target::Shard(_),
-                if_version: None,
-                ephemeral: Ephemeral::No,
-                sequence: None,
-                indexes,
-                override_version_id: None,
-                override_modifications: None,
-                key: _,
-                value: _,
-                repeatable: _,
-            } if indexes.is_empty() => None,
-            _ => Some(put_options(&self)),
-        };
-        let Self { key, value, target, repeatable, .. } = self;
+        let (options, flags) = (self.has_options().then(|| put_options(&self)), self.flags());
+        let Self { key, value, target, .. } = self;
         let checked = validate::put(&key, &value, options.as_deref());
         let put = Operation::Put { value, options };
-        (WriteJob::new(ticket(&target, &key), key, put, repeatable), checked)
+        (WriteJob::new(ticket(&target, &key), key, put, flags), checked)
+    }
+
+    #[inline]
+    fn try_join(&mut self, requests: &Requests, withdrawable: bool) -> Option<Reply<PutResult>> {
+        requests.writes.cluster.tasks.check_process().ok()?;
+        Some(match self.join(&requests.writes, withdrawable)? {
+            Ok(slot) => Reply::queued(std::mem::take(&mut self.key), slot),
+            Err(error) => Reply::failed(error.for_key(&self.key)),
+        })
     }
 }
 
 fn put_options(put: &request::Put) -> Box<PutOptions> {
-    let entry = |(name, key): &(Key, Key)| SecondaryIndex {
-        index_name: name.clone().into(),
-        secondary_key: key.clone().into(),
-    };
-    let request = PutRequest {
-        expected_version_id: put.if_version,
-        partition_key: partition_key(&put.target),
-        sequence_key_delta: put.sequence.clone().unwrap_or_default(),
-        secondary_indexes: put.indexes.iter().map(entry).collect(),
-        override_version_id: put.override_version_id,
-        override_modifications_count: put.override_modifications,
-        ..PutRequest::default()
-    };
     let owner = match &put.ephemeral {
         Ephemeral::No => SessionChoice::Nobody,
         Ephemeral::Current => SessionChoice::Current(None),
         Ephemeral::In(session) => SessionChoice::Given(session.clone()),
     };
-    let sequence = put.sequence.is_some();
+    let (request, sequence) = (put.wire_options(), put.sequence.is_some());
     let mut options = Box::new(PutOptions { request, sequence, owner, ..PutOptions::default() });
     options.expansion = validate::expansion(&put.key, &options);
     options
@@ -150,7 +171,7 @@ impl Write for request::Delete {
         let Self { key, target, if_version: expected, repeatable } = self;
         let partition_key = partition_key(&target).map(Box::new);
         let delete = Operation::Delete { expected, partition_key };
-        let job = WriteJob::new(ticket(&target, &key), key, delete, repeatable);
+        let job = WriteJob::new(ticket(&target, &key), key, delete, flags(repeatable));
         let checked = validate::delete(&job.key, job.size());
         (job, checked)
     }
@@ -165,11 +186,23 @@ impl Write for request::DeleteRange {
         let Self { start, end, target, repeatable } = self;
         let checked = validate::delete_range(&start, &end);
         let delete = Operation::DeleteRange { end };
-        (WriteJob::new(Ticket::new(&target, || HashRange::ALL), start, delete, repeatable), checked)
+        (
+            WriteJob::new(
+                Ticket::new(&target, || HashRange::ALL),
+                start,
+                delete,
+                flags(repeatable),
+            ),
+            checked,
+        )
     }
 }
 
 #[inline]
+fn flags(repeatable: bool) -> Flags {
+    Flags { repeatable, ..Flags::default() }
+}
+
 fn ticket(target: &Target, key: &Key) -> Ticket {
     Ticket::new(target, || HashRange::point(key_hash(key)))
 }

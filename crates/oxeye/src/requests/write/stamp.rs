@@ -68,7 +68,7 @@ mod tests {
             options.request.override_version_id = Some(1000);
             let put = Operation::Put { value: "v".into(), options: Some(options) };
             let ticket = Ticket::new(&Target::Auto, || HashRange::ALL);
-            batch.push(WriteJob::new(ticket, key.into(), put, false));
+            batch.push(WriteJob::new(ticket, key.into(), put, Default::default()));
         }
         let puts =
             WriteRequest::decode(&batch.encode(0)[oxeye_proto::frame::HEADER..]).unwrap().puts;

@@ -60,7 +60,7 @@ impl Batch {
     }
 
     /// The event at `place` among the records and then the rest.
-    #[inline]
+    #[inline(always)]
     pub(super) fn event(&self, place: usize) -> Event {
         let Some(entry @ &Entry { kind, version_id, .. }) = self.records.get(place) else {
             return self.rest[place - self.records.len()].clone();

@@ -169,12 +169,14 @@ impl Notifications {
         {
             return Poll::Ready(Ok(None));
         }
-        let next = self.queued.as_ref().zip(self.events.pop_front());
-        let event = next.map(|(queued, place)| queued.batch.event(place));
-        if self.events.is_empty() {
-            self.handled();
+        let (queued, place) =
+            self.queued.as_ref().zip(self.events.pop_front()).expect("one is left");
+        if !self.events.is_empty() {
+            return Poll::Ready(Ok(Some(queued.batch.event(place))));
         }
-        Poll::Ready(Ok(event))
+        let last = queued.batch.event(place);
+        self.handled();
+        Poll::Ready(Ok(Some(last)))
     }
 
     /// The events of the present batch that have not been handed over.
