@@ -72,7 +72,7 @@ pub(crate) enum Command {
 #[derive(Subcommand)]
 pub(crate) enum ClientCommand {
     #[command(flatten)]
-    Records(records::Command),
+    Records(Box<records::Command>),
     #[command(visible_alias = "watch")]
     Notifications(watch::Notifications),
     SequenceUpdates(watch::SequenceUpdates),
