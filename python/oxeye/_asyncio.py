@@ -49,7 +49,8 @@ async def call(operation: _native._Operation) -> Any:
     ticket = id(operation)
     try:
         while (result := operation.poll(bell)) is operation:
-            waiters[ticket] = waiter = asyncio.Future(loop=loop)
+            waiter: asyncio.Future[None] = asyncio.Future(loop=loop)
+            waiters[ticket] = waiter
             await waiter
     except BaseException:
         # The traceback keeps this frame, and so would keep a place in a lock's queue.

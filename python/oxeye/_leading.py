@@ -4,7 +4,7 @@ import asyncio
 import sys
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from ._errors import LockLostError
 from ._native import AsyncElection, AsyncLeadership, Election, Leadership
@@ -44,7 +44,7 @@ async def lead_async(
                 await leadership.__aexit__(*sys.exc_info())
 
 
-async def _until_lost(work: "asyncio.Future[_T]", leadership: AsyncLeadership) -> None:
+async def _until_lost(work: "asyncio.Future[Any]", leadership: AsyncLeadership) -> None:
     loss = asyncio.ensure_future(leadership.lost())
     try:
         await asyncio.wait([work, loss], return_when=asyncio.FIRST_COMPLETED)

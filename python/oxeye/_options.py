@@ -5,7 +5,15 @@ from datetime import timedelta
 from os import PathLike
 from typing import Literal, TypeAlias, TypedDict
 
-from ._native import AsyncSession, Session, Tls
+from ._native import (
+    AsyncLeadership,
+    AsyncLockGuard,
+    AsyncSession,
+    Leadership,
+    LockGuard,
+    Session,
+    Tls,
+)
 from ._types import KeyOrder
 
 Data: TypeAlias = str | bytes | bytearray | memoryview
@@ -107,6 +115,14 @@ class GetOptions(_Target, total=False):
     comparison: Literal["equal", "floor", "ceiling", "lower", "higher"] | None
     index: Data | None
     without_value: bool | None
+
+
+class UpdateOptions(TypedDict, total=False):
+    """The options of `update` and `try_update`."""
+
+    partition_key: Data | None
+    indexes: Indexes | None
+    fence: LockGuard | Leadership | AsyncLockGuard | AsyncLeadership | None
 
 
 class _Range(_Target, total=False):

@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 from datetime import datetime, timedelta, timezone
-from typing import Literal, TypeAlias
+from typing import Generic, Literal, TypeAlias, TypeVar
 
 from ._errors import Error
 
+_T_co = TypeVar("_T_co", covariant=True)
 _EPOCH = datetime.fromtimestamp(0, timezone.utc)
 
 KeyOrder: TypeAlias = Literal["hierarchical", "natural"]
@@ -140,6 +141,39 @@ class RecordDeleted:
 
 
 Change: TypeAlias = RecordPut | RecordDeleted
+
+
+@dataclass(frozen=True, slots=True)
+class ValueSet(Generic[_T_co]):
+    """A watched key has a new good value."""
+
+    key: str
+    value: _T_co
+
+
+@dataclass(frozen=True, slots=True)
+class ValueRemoved:
+    """A watched record is gone, and its value with it."""
+
+    key: str
+
+
+@dataclass(frozen=True, slots=True)
+class ValueInvalid:
+    """A watched record does not parse. Its last good value stays."""
+
+    key: str
+    error: Error
+
+
+@dataclass(frozen=True, slots=True)
+class QueueCounts:
+    """How many of a queue's jobs are in each state."""
+
+    waiting: int
+    delayed: int
+    held: int
+    dead: int
 
 
 @dataclass(frozen=True, slots=True)

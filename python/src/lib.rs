@@ -24,8 +24,9 @@ mod _native {
     };
     #[pymodule_export]
     use super::recipes::{
-        AsyncElection, AsyncLeadership, AsyncLockGuard, AsyncMirror, Election, Leadership,
-        LockGuard, Mirror, Records,
+        AsyncCounter, AsyncElection, AsyncJob, AsyncLeadership, AsyncLockGuard, AsyncMirror,
+        AsyncQueue, AsyncRegistration, AsyncWatch, Counter, DeadLetter, Election, Job, Leadership,
+        LockGuard, Mirror, Queue, Records, Registration, Watch,
     };
     #[pymodule_export]
     use super::streams::{
@@ -41,6 +42,8 @@ mod _native {
     const MAX_KEY_BYTES: usize = oxeye::MAX_KEY_BYTES;
     #[pymodule_export]
     const MAX_WRITE_BYTES: usize = oxeye::MAX_WRITE_BYTES;
+    #[pymodule_export]
+    const MAX_JOB_BYTES: usize = oxeye::MAX_JOB_BYTES;
 
     /// Panics inside an operation, for the test that no panic reaches a user.
     #[pyfunction]

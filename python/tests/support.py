@@ -25,7 +25,7 @@ def eventually(condition: Callable[[], object]) -> None:
 
 def value(client: oxeye.Client, key: str) -> bytes | None:
     record = client.get(key)
-    return record and record.value
+    return record.value if record else None
 
 
 def claims(client: oxeye.Client) -> int:
@@ -36,7 +36,7 @@ def claims(client: oxeye.Client) -> int:
 @contextmanager
 def program(source: str, *arguments: str) -> Iterator["subprocess.Popen[str]"]:
     """Runs `source` in an interpreter of its own."""
-    command = [sys.executable, "-u", "-c", "import oxeye, sys\n" + textwrap.dedent(source)]
+    command = [sys.executable, "-I", "-u", "-c", "import oxeye, sys\n" + textwrap.dedent(source)]
     pipe = subprocess.PIPE
     with subprocess.Popen(
         [*command, *arguments], stdin=pipe, stdout=pipe, stderr=pipe, text=True

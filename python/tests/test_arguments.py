@@ -78,6 +78,7 @@ def test_every_option_in_the_types_is_read(other: oxeye.Client, address: str) ->
         oxeye.GetOptions: lambda **options: other.get("/a", **options),
         oxeye.DeleteOptions: lambda **options: other.delete("/a", **options),
         oxeye.DeleteRangeOptions: lambda **options: other.delete_range("/a", "/b", **options),
+        oxeye.UpdateOptions: lambda **options: other.update("/a", repr, **options),
         oxeye.ScanOptions: other.range_scan,
         oxeye.NotificationOptions: other.notifications,
     }
@@ -97,12 +98,3 @@ def test_a_panic_is_an_ordinary_error() -> None:
         oxeye._native._panic(is_async=False)
     with pytest.raises(oxeye.InternalError, match="a bug in oxeye: on purpose"):
         asyncio.run(oxeye._native._panic(is_async=True))
-
-
-def test_everything_public_has_a_docstring() -> None:
-    for name in oxeye.__all__:
-        if isinstance(public := getattr(oxeye, name), type) and typing.get_origin(public) is None:
-            assert public.__doc__, name
-            if hasattr(oxeye._native, name):
-                members = [it for it in dir(public) if not it.startswith("_")]
-                assert [it for it in members if not getattr(public, it).__doc__] == []

@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -60,18 +59,25 @@ def test_cancelling_a_wait_loses_no_event(address: str, other: oxeye.Client) -> 
     asyncio.run(main())
 
 
-@pytest.mark.skipif(sys.version_info < (3, 11), reason="asyncio.timeout is new in 3.11")
-def test_asyncio_timeout_loses_no_event(address: str) -> None:
-    assert sys.version_info >= (3, 11)
+@pytest.mark.parametrize("limiter", ["timeout", "wait_for"])
+def test_a_time_limit_loses_no_event(address: str, limiter: str) -> None:
+    if not (limited := getattr(asyncio, limiter, None)):
+        pytest.skip("asyncio.timeout is new in 3.11")
+
+    async def within(limit: float, events: oxeye.AsyncNotifications) -> object:
+        with suppress(asyncio.TimeoutError):
+            if limiter == "wait_for":
+                return await limited(anext(events), limit)
+            async with limited(limit):
+                return await anext(events)
+        return None
 
     async def main() -> None:
         async with oxeye.AsyncClient(address) as client, client.notifications() as events:
             for n in range(200):
                 put, event = asyncio.create_task(client.put(f"/{n}", "")), None
-                for limit in (0, 0.0005, 0.001, PATIENCE):
-                    with suppress(TimeoutError):
-                        async with asyncio.timeout(limit):
-                            event = event or await anext(events)
+                for limit in (0.0001, 0.0005, 0.001, PATIENCE):
+                    event = event or await within(limit, events)
                 assert isinstance(event, oxeye.Created)
                 assert event.key == (await put).key
 

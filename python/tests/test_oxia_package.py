@@ -17,7 +17,8 @@ PEER = f"import os, oxia; client, keys = oxia.Client(sys.argv[1]), {KEYS!r}\n"
 def test_it_reads_what_the_oxia_package_wrote(address: str, other: oxeye.Client) -> None:
     source = r"""
 print([client.put(key, key.encode() + b"\xff")[1].version_id() for key in keys])
-client.put("/q", "job", partition_key="p", sequence_keys_deltas=[3], secondary_indexes={"by": "bob"})
+client.put("/q", "job", partition_key="p", sequence_keys_deltas=[3],
+    secondary_indexes={"by": "bob"})
 os._exit(0)
 """
     with program(PEER + source, address) as peer:

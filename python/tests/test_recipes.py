@@ -1,9 +1,10 @@
-"""Locks, elections and mirrors, on both faces."""
+"""Locks, elections, mirrors, watches, registrations and updates, on both faces."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import PATIENCE, Connect, claims, eventually
+from support import PATIENCE, Connect, claims, eventually, value
 
 import oxeye
 
@@ -57,6 +58,8 @@ def test_an_election(client: oxeye.Client, other: oxeye.Client) -> None:
             assert next(leaders) == election.leader() == oxeye.Leader(b"me", lead.token)
             with pytest.raises(TimeoutError):
                 other.election("e").campaign("you", timeout=0.05)
+            lead.set_value("still me")
+            assert next(leaders) == oxeye.Leader(b"still me", lead.token)
             lead.resign()
         eventually(lambda: next(leaders) is None)
 
@@ -109,3 +112,87 @@ def test_a_mirrors_errors(client: oxeye.Client) -> None:
     client.put("/m/big", bytes(5000))
     with pytest.raises(oxeye.TooLargeError):
         client.mirror("/m/", max_bytes=1000)
+
+
+def test_a_watch_keeps_its_last_good_value(client: oxeye.Client, other: oxeye.Client) -> None:
+    other.put("/limit", "1")
+    with client.watch("/limit", int) as limit:
+        events = limit.events()
+        other.put("/limit", "many")
+        invalid = next(events)
+        assert isinstance(invalid, oxeye.ValueInvalid)
+        assert (invalid.error.key, type(invalid.error.__cause__)) == ("/limit", ValueError)
+        assert (limit.get(), len(limit.errors())) == (1, 1)
+        other.put("/limit", "2")
+        assert (next(events), limit.get(), limit.errors()) == (oxeye.ValueSet("/limit", 2), 2, [])
+        other.delete("/limit")
+        assert (next(events), limit.get()) == (oxeye.ValueRemoved("/limit"), None)
+        other.put("/limit", "few")
+        next(events)
+        with pytest.raises(oxeye.InvalidValueError, match="few"):
+            limit.get()
+    assert list(events) == []
+    with pytest.raises(oxeye.ClosedError):
+        limit.get()
+
+
+def test_a_watch_of_a_prefix_parses_each_version_once(client: oxeye.Client) -> None:
+    client.put_many({"/c/a": "[1]", "/c/b": "{", "/d": "3"})
+    with client.watch_prefix("/c/", json.loads) as config:
+        assert config.entries() == {"/c/a": [1]}
+        assert config.get("/c/a") is config.get("/c/a")
+        assert [error.key for error in config.errors()] == ["/c/b"]
+        with pytest.raises(ValueError, match="needs a key"):
+            config.get()
+        assert client.delete_prefix("/c/") == 2
+        eventually(lambda: not config.entries())
+
+
+def test_a_registration_puts_its_record_back(client: oxeye.Client, other: oxeye.Client) -> None:
+    with client.register("/api/1", "a") as registration:
+        with pytest.raises(oxeye.ConflictError):
+            other.register("/api/1", "b", if_absent=True)
+        registration.update("c")
+        events = registration.events()
+        other.delete("/api/1")
+        assert isinstance(next(events), oxeye.RegistrationLost)
+        assert next(events) == oxeye.RegistrationRestored()
+        assert (value(other, "/api/1"), registration.is_registered()) == (b"c", True)
+    assert (value(other, "/api/1"), registration.is_registered()) == (None, False)
+
+
+def test_an_update_runs_again_after_a_conflict(client: oxeye.Client, other: oxeye.Client) -> None:
+    def append(old: oxeye.Record | None) -> bytes:
+        if old is None:
+            other.put("/a", "theirs", partition_key="p")
+        return (old.value if old else b"") + b"+mine"
+
+    new = client.update("/a", append, partition_key="p", indexes={"by": "me"})
+    assert new == other.get("/a", partition_key="p")
+    assert (new.value, list(other.list(index="by"))) == (b"theirs+mine", ["/a"])
+
+
+def test_an_update_that_raises_or_declines_writes_nothing(client: oxeye.Client) -> None:
+    with pytest.raises(ZeroDivisionError):
+        client.update("/a", lambda _: str(1 / 0))
+    with pytest.raises(TypeError, match="the result of change must be str or bytes, not NoneType"):
+        client.update("/a", lambda _: None)  # type: ignore[arg-type,return-value]
+    assert client.try_update("/a", lambda _: None) is client.get("/a") is None
+
+
+def test_a_fenced_write_needs_its_lock(client: oxeye.Client) -> None:
+    with client.lock("a") as guard, client.election("e").campaign("me") as lead:
+        guard.put("/a", "1")
+        client.update("/a", lambda _: "2", fence=lead)
+    with pytest.raises(oxeye.LockLostError):
+        guard.put("/a", "3")
+    with pytest.raises(oxeye.LockLostError):
+        client.update("/a", lambda _: "4", fence=lead)
+    assert value(client, "/a") == b"2"
+
+
+def test_a_counter(client: oxeye.Client) -> None:
+    counter = client.counter("/n")
+    with ThreadPoolExecutor(4) as threads:
+        assert sorted(threads.map(counter.add, [1] * 20)) == list(range(1, 21))
+    assert (counter.add(-25), counter.get()) == (-5, -5)

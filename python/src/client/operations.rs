@@ -8,9 +8,11 @@ use super::connection::Connection;
 use super::session::BaseSession;
 use super::{Delete, Put, bulk, requests};
 use crate::bridge::{Face, Outcome, Owned};
-use crate::convert::arguments::{self, Argument, integer};
+use crate::convert::arguments::{self, Argument, callable, flag, integer};
 use crate::convert::{Failure, Keywords, Result, ToPython, shown};
-use crate::recipes::{BaseElection, BaseLockGuard, BaseMirror};
+use crate::recipes::{
+    self, BaseCounter, BaseElection, BaseLockGuard, BaseMirror, BaseQueue, BaseRegistration,
+};
 use crate::streams::{BaseNotifications, BaseStream, BaseSubscription};
 
 #[pyclass(frozen, subclass, module = "oxeye._native", name = "_Client")]
@@ -40,6 +42,11 @@ impl BaseClient {
         wrap: impl FnOnce(&Face, T) -> R + Send + 'static,
     ) -> Outcome<'py> {
         self.0.open(py, |_, face| async move { Ok(wrap(&face, request.await?)) })
+    }
+
+    fn follow<'py>(&self, what: (oxeye::Key, bool), parse: &Argument<'py>) -> Outcome<'py> {
+        let (py, client, parse) = (parse.py(), self.client()?.clone(), callable(parse, "parse")?);
+        self.0.open(py, |_, face| recipes::watch(face, client, what, parse))
     }
 
     /// A blocking scan opens now. An asyncio one does so at its first row, so `async for` takes it.
@@ -108,6 +115,41 @@ impl BaseClient {
         options: Option<&Keywords<'py>>,
     ) -> Outcome<'py> {
         self.send(start.py(), self.client()?.execute(requests::delete_range(start, end, options)?))
+    }
+
+    /// Deletes every record whose key starts with `prefix`, at any depth, and says how many.
+    fn delete_prefix<'py>(&self, prefix: &Argument<'py>) -> Outcome<'py> {
+        let (py, client) = (prefix.py(), self.client()?.clone());
+        let prefix = arguments::key(prefix, "prefix")?;
+        self.send(py, async move { client.delete_prefix(prefix).await })
+    }
+
+    /// Reads a record, and writes what `change` makes of it, or of None. After a conflict it calls
+    /// `change` again. It returns the new `Record`; an exception from `change` writes nothing.
+    ///
+    /// Options: `partition_key`; `indexes`; `fence`, a guard or a leadership that must still be held.
+    #[pyo3(signature = (key, change, **options))]
+    fn update<'py>(
+        &self,
+        key: &Argument<'py>,
+        change: &Argument<'py>,
+        options: Option<&Keywords<'py>>,
+    ) -> Outcome<'py> {
+        let update = recipes::update(self.client()?.clone(), (key, change), options, false)?;
+        self.0.run(key.py(), |_, _| update)
+    }
+
+    /// Like `update`, but nothing is written if `change` returns None. It returns the record as it
+    /// then is, or None.
+    #[pyo3(signature = (key, change, **options))]
+    fn try_update<'py>(
+        &self,
+        key: &Argument<'py>,
+        change: &Argument<'py>,
+        options: Option<&Keywords<'py>>,
+    ) -> Outcome<'py> {
+        let update = recipes::update(self.client()?.clone(), (key, change), options, true)?;
+        self.0.run(key.py(), |_, _| update)
     }
 
     /// Reads many keys in batches, with the options of `get`, and returns a result for each, in
@@ -253,6 +295,60 @@ impl BaseClient {
     fn election<'py>(&self, name: &Argument<'py>) -> Outcome<'py> {
         let (py, name) = (name.py(), arguments::key(name, "name")?);
         self.0.read(py, |it| Ok(BaseElection::new(self.0.face(), it.client()?, name)))
+    }
+
+    /// Puts an ephemeral record, and keeps it there for as long as its `Registration` lasts. With
+    /// `if_absent`, a record that has the key already raises `ConflictError`.
+    #[pyo3(signature = (key, value, *, if_absent=None))]
+    fn register<'py>(
+        &self,
+        key: &Argument<'py>,
+        value: &Argument<'py>,
+        if_absent: Option<&Argument<'py>>,
+    ) -> Outcome<'py> {
+        let (py, client, key) = (key.py(), self.client()?.clone(), arguments::key(key, "key")?);
+        let value = arguments::value(value, "value")?;
+        let if_absent = if_absent.map_or(Ok(false), |it| flag(it, "if_absent"))?;
+        self.0.open(py, |_, face| async move {
+            let registration = match if_absent {
+                true => client.register_if_absent(key.clone(), value).await?,
+                false => client.register(key.clone(), value).await?,
+            };
+            Ok(BaseRegistration::new(&face, registration, key))
+        })
+    }
+
+    /// The work queue with this name. A job that has been taken `max_attempts` times becomes a dead
+    /// letter. The default is 10, and 0 is no limit.
+    #[pyo3(signature = (name, *, max_attempts=None))]
+    fn queue<'py>(
+        &self,
+        name: &Argument<'py>,
+        max_attempts: Option<&Argument<'py>>,
+    ) -> Outcome<'py> {
+        let (py, name) = (name.py(), arguments::key(name, "name")?);
+        let limit = max_attempts.map(|it| integer(it, "max_attempts")).transpose()?;
+        self.0.read(py, |it| {
+            let queue =
+                limit.into_iter().fold(it.client()?.queue(&name), oxeye::Queue::max_attempts);
+            Ok(BaseQueue::new(self.0.face(), queue, name))
+        })
+    }
+
+    /// The counter with this key.
+    fn counter<'py>(&self, key: &Argument<'py>) -> Outcome<'py> {
+        let (py, key) = (key.py(), arguments::key(key, "key")?);
+        self.0.read(py, |it| Ok(BaseCounter::new(self.0.face(), it.client()?, key)))
+    }
+
+    /// Follows one record as what `parse` makes of its bytes, as in `watch("/limits", json.loads)`.
+    fn watch<'py>(&self, key: &Argument<'py>, parse: &Argument<'py>) -> Outcome<'py> {
+        self.follow((arguments::key(key, "key")?, false), parse)
+    }
+
+    /// Like `watch`, for every record whose key starts with `prefix`.
+    fn watch_prefix<'py>(&self, prefix: &Argument<'py>, parse: &Argument<'py>) -> Outcome<'py> {
+        self.follow((arguments::key(prefix, "prefix")?, true), parse)
     }
 
     /// The totals of the client's metrics since it was made. It needs `metrics=True`.

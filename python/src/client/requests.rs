@@ -32,7 +32,7 @@ fn bound(options: &Options<'_, '_>, name: &str) -> Result<Key> {
     Ok(options.take(name, key)?.unwrap_or_default())
 }
 
-pub(super) fn indexes(options: &Options<'_, '_>) -> Result<Vec<(Key, Key)>> {
+pub(crate) fn indexes(options: &Options<'_, '_>) -> Result<Vec<(Key, Key)>> {
     let read = |it: &Argument<'_>, name: &str| entries(it, name, |it| pair(it, "an index", key));
     Ok(options.take("indexes", read)?.unwrap_or_default())
 }

@@ -7,4 +7,4 @@ mod results;
 
 pub(crate) use failure::{Failure, Result, caught};
 pub(crate) use options::{Keywords, Options};
-pub(crate) use results::{ToPython, shown};
+pub(crate) use results::{ToPython, object, shown, unknown};

@@ -29,6 +29,7 @@ macro_rules! object {
         )
     };
 }
+pub(crate) use object;
 
 macro_rules! conversions {
     ($py:ident; $($it:ident: $type:ty => $conversion:expr;)*) => {$(
@@ -165,7 +166,8 @@ impl<K: ToPython, V: ToPython> ToPython for BTreeMap<K, V> {
     }
 }
 
-fn unknown<'py>(variant: impl fmt::Debug) -> Outcome<'py> {
+/// For a variant that the Rust client has gained.
+pub(crate) fn unknown<'py>(variant: impl fmt::Debug) -> Outcome<'py> {
     Err(Failure::Panic(format!("a bug in oxeye: the package has no class for {variant:?}")).into())
 }
 

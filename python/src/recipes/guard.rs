@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 use pyo3::prelude::*;
 
 use crate::bridge::{Close, Face, Outcome, Owned, faces, within};
-use crate::convert::arguments::{self, Argument};
+use crate::convert::arguments::{self, Argument, wrong_type};
 use crate::convert::{Failure, Result, shown};
 
 /// A guard, and whether it was lost by the time of its first release.
@@ -58,6 +58,14 @@ macro_rules! guard {
                 })
             }
 
+            /// Writes a record so that it cannot replace what a later holder has written, however
+            /// late it arrives. After the loss it raises `LockLostError`.
+            fn put<'py>(&self, key: &Argument<'py>, value: &Argument<'py>) -> Outcome<'py> {
+                let (py, key) = (key.py(), arguments::key(key, "key")?);
+                let value = arguments::value(value, "value")?;
+                self.0.run(py, |it, _| async move { Ok(it.0.put(key, value).await?) })
+            }
+
             /// Lets the next one in. It raises `LockLostError` if it had been lost.
             fn $release<'py>(&self, py: Python<'py>) -> Outcome<'py> {
                 self.0.close(py)
@@ -82,10 +90,24 @@ faces! {
     BaseLockGuard => LockGuard, AsyncLockGuard, with: leave
 }
 
-guard! { BaseLeadership(oxeye::Leadership) as "_Leadership", "Leadership"; resign; }
+guard! { BaseLeadership(oxeye::Leadership) as "_Leadership", "Leadership"; resign;
+    /// Changes the value that others see.
+    fn set_value<'py>(&self, value: &Argument<'py>) -> Outcome<'py> {
+        let (py, value) = (value.py(), arguments::value(value, "value")?);
+        self.0.run(py, |it, _| async move { Ok(it.0.set_value(value).await?) })
+    }
+}
 
 faces! {
     /// The lead of an election, until its block ends, it resigns or it is dropped. Leaving the block
     /// raises `LockLostError` if the lead was lost meanwhile.
     BaseLeadership => Leadership, AsyncLeadership, with: leave
+}
+
+pub(super) fn fence(it: &Argument<'_>, name: &str) -> Result<oxeye::Fence> {
+    match (it.cast::<BaseLockGuard>(), it.cast::<BaseLeadership>()) {
+        (Ok(guard), _) => guard.get().0.with(|it| Ok(it.0.fence())),
+        (_, Ok(lead)) => lead.get().0.with(|it| Ok(it.0.fence())),
+        _ => Err(wrong_type(it, name, "a lock's guard or a leadership")),
+    }
 }

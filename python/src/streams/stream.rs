@@ -1,6 +1,8 @@
 //! A stream that has no status: rows, a mirror's changes, and the like.
 
-use futures_util::StreamExt;
+use std::sync::Arc;
+
+use futures_util::{FutureExt, StreamExt};
 use oxeye::StatusWatch;
 use pyo3::prelude::*;
 
@@ -54,6 +56,21 @@ impl BaseStream {
         rows: impl futures_util::Stream<Item = oxeye::Result<T>> + Send + 'static,
     ) -> Self {
         Self(face.own(Plain { reader: Reader::new(items(rows)), is_scan: true }))
+    }
+
+    /// The results of `next` up to the first None. The stream keeps its `source` alive.
+    pub(crate) fn repeat<'py, S: Send + Sync + 'static, T: ToPython, F>(
+        source: &Owned<S>,
+        py: Python<'py>,
+        next: impl Fn(Arc<S>) -> F + Send + 'static,
+    ) -> Outcome<'py>
+    where
+        F: Future<Output = Result<Option<T>>> + Send + 'static,
+    {
+        let items = futures_util::stream::unfold(source.get()?.clone(), move |source| {
+            next(source.clone()).map(|item| Some((item.transpose()?, source)))
+        });
+        Self::new(source.face(), items).to_python(py)
     }
 
     /// The present status, then each new one.
