@@ -188,6 +188,8 @@ impl<T: Row> Scan<T> {
 
     /// Includes the server's own keys, under `__oxia/`. Where a gateway hides those, the scan fails
     /// with [`Unsupported`](crate::ErrorKind::Unsupported), as does one through an index.
+    ///
+    /// On Oxia, a `range_scan` that takes in `__oxia/notifications/` is refused: it can crash that.
     pub fn include_internal_keys(mut self) -> Self {
         self.request.internal_keys = true;
         self

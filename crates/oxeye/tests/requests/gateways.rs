@@ -29,7 +29,8 @@ fn reads_that_need_internal_keys_fail_where_those_are_hidden_or_denied() {
                 fails(client.list().index("i").secondary_key("s").collect().await, kind, cause);
                 fails(client.range_scan().index("i").range("a", "z").collect().await, kind, cause);
                 fails(client.list().include_internal_keys().collect().await, kind, cause);
-                fails(client.range_scan().include_internal_keys().collect().await, kind, cause);
+                let sessions = client.range_scan().prefix("__oxia/session/");
+                fails(sessions.include_internal_keys().collect().await, kind, cause);
                 for get in [client.get("s"), client.get("z").floor(), client.get("a").higher()] {
                     fails(get.index("i").await, kind, cause);
                 }

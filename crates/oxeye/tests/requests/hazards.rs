@@ -209,3 +209,27 @@ fn writes_keep_their_order_behind_one_that_waits_for_an_answer_about_the_server(
         assert_eq!(value(&client, "k").await, "2");
     });
 }
+
+#[test]
+fn stored_notifications_are_scanned_only_on_oxeyes_server() {
+    simulate(0, async |network| {
+        for (order, shards) in ORDERS.into_iter().flat_map(|order| [(order, 1), (order, 3)]) {
+            let stage = stage_in(&network, shards, order).await;
+            let client = stage.client().await;
+            client.put("/a", "v").index("i", "s").await.unwrap();
+            let scan = || client.range_scan().include_internal_keys();
+            let batches = || scan().prefix("__oxia/notifications/");
+            assert_eq!(batches().collect().await.unwrap().len(), 1);
+
+            pose_as_oxia(&stage.proxy);
+            let scans = stage.proxy.new_calls(Method::RangeScan);
+            for scan in [scan(), batches(), scan().prefix("__oxia/"), scan().range("/", "")] {
+                fails(scan.collect().await, ErrorKind::InvalidArgument, "can crash Oxia");
+            }
+            assert_eq!(scans.count(), 0);
+            assert_eq!(scan().prefix("__oxia/idx").collect().await.unwrap().len(), 1);
+            let list = client.list().include_internal_keys().prefix("__oxia/notifications/");
+            assert_eq!(list.collect().await.unwrap().len(), 1);
+        }
+    });
+}

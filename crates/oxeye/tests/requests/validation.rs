@@ -67,7 +67,7 @@ fn input_that_would_harm_the_server_is_refused_before_it_is_sent() {
                 fails(client.delete_range(start, end).await, INVALID, cause);
             }
             let stored = client.get("__oxia/notifications/0000000000000000");
-            fails(stored.await, INVALID, "can be scanned");
+            fails(stored.await, INVALID, "can be listed");
             fails(client.get("s").index("").await, INVALID, "index name");
             fails(client.list().index("a/b").await, INVALID, "index name");
 

@@ -57,7 +57,9 @@ fn a_moved_shard_has_its_calls_cancelled_and_resumes_from_its_final_offset() {
         watched.expect_cancelled_at(0).await;
         within(millis(20), "at the new leader", watched.round_trip()).await;
         let calls = watched.cluster.node(1).calls(Method::GetNotifications).log();
-        assert_eq!(calls.iter().map(|call| call.resume_offset).collect::<Vec<_>>(), [Some(2)]);
+        // The second call replays the batch that the first one's must follow.
+        let calls = calls.iter().map(|call| (call.resume_offset, call.end.is_none()));
+        assert_eq!(calls.collect::<Vec<_>>(), [(Some(2), true), (Some(1), false)]);
         expect_nothing(&mut watched.events, seconds(10)).await;
         assert_eq!(watched.events.status().shards[&0].failures, 0);
     });

@@ -131,3 +131,41 @@ fn a_move_under_load_is_seamless_and_a_split_after_it_is_announced() {
         assert_eq!(children.iter().filter(|event| event.key().is_none()).count(), 2);
     });
 }
+
+/// Such a scan can crash Oxia.
+#[test]
+fn no_check_scans_stored_batches() {
+    for kind in KINDS {
+        simulate(0, async |network| {
+            let (mut cluster, client, mut events) = start(&network).await;
+            cluster.move_shard(0, 1);
+            round_trip(&client, &mut events, "/moved").await;
+            let children = cluster.split(0, kind);
+            expect_split(&client, &mut events, children).await;
+            sleep(seconds(10)).await;
+            assert!(cluster.nodes().iter().all(|node| node.calls(Method::RangeScan).count() == 0));
+        });
+    }
+}
+
+#[test]
+fn a_rewound_child_that_replays_nothing_above_its_last_write_raises_no_gap() {
+    simulate(0, async |network| {
+        let (mut cluster, client, mut events) = start(&network).await;
+        let children @ [left, _] = cluster.split(0, Split::Idle);
+        expect_split(&client, &mut events, children).await;
+        let key = key_on(&client, left, "/last/");
+        round_trip(&client, &mut events, &key).await;
+        let written = events.status().shards[&left].offset;
+        for node in cluster.nodes() {
+            let calls = node.new_calls(Method::GetNotifications).shard(left);
+            calls.filter(move |call| call.resume_offset >= written).mute();
+        }
+        // Some of these leave an inherited batch in place.
+        let hole = (0..6).map(|_| cluster.store().append_control_entry(left)).max();
+        sleep(seconds(8)).await;
+        let health = &events.status().shards[&left];
+        assert_eq!((health.offset, health.unchecked), (hole, false));
+        round_trip(&client, &mut events, &key).await;
+    });
+}

@@ -28,7 +28,7 @@ impl Query {
             None if *comparison == Comparison::Equal
                 && key.starts_with(internal::NOTIFICATIONS.as_bytes()) =>
             {
-                Err(Error::invalid("stored notifications can be scanned, but not read by key"))
+                Err(Error::invalid("stored notifications can be listed, but not read by key"))
             }
             None => Ok(()),
         }

@@ -9,9 +9,9 @@ use futures_util::future::try_join_all;
 use tokio::sync::mpsc;
 
 use super::shard_scan::{Row, ShardScan};
-use crate::cluster::Cluster;
+use crate::cluster::{Cluster, ShardKey, direct};
 use crate::requests::request;
-use crate::types::{KeyOrder, Result};
+use crate::types::{Error, KeyOrder, Result};
 
 const ROWS_PER_CHUNK: usize = 1000;
 
@@ -31,8 +31,15 @@ pub(super) async fn run<T: Row>(
 ) -> Result<()> {
     selection.validate()?;
     let (mut scans, order) = super::on_shards(cluster, &selection.target, |shards| async move {
-        let matters = shards.len() > 1 || selection.depends_on_order();
+        let reads_batches = |order| T::VALUES && selection.selects_batches(order);
+        let matters = shards.len() > 1
+            || selection.depends_on_order()
+            || reads_batches(KeyOrder::Hierarchical) != reads_batches(KeyOrder::Natural);
         let order = if matters { cluster.key_order().await? } else { KeyOrder::Hierarchical };
+        if reads_batches(order) {
+            try_join_all(shards.iter().map(|shard| check_batches_are_safe(cluster, *shard)))
+                .await?;
+        }
         let scan = |shard| ShardScan::<T>::new(cluster.clone(), shard, selection.clone(), order);
         let mut scans: Vec<_> = shards.into_iter().map(scan).collect();
         try_join_all(scans.iter_mut().map(ShardScan::fill)).await?;
@@ -54,6 +61,13 @@ pub(super) async fn run<T: Row>(
         heads.extend(head(scan, shard));
     }
     scans.into_iter().try_for_each(ShardScan::finish)
+}
+
+/// v0.17.1 sends the values of stored batches from memory that it has freed.
+async fn check_batches_are_safe(cluster: &Cluster, shard: ShardKey) -> Result<()> {
+    let why = "a scan of the values under `__oxia/notifications/` can crash Oxia: list those keys, \
+        or keep the scan's range or prefix clear of them";
+    if direct::is_oxeye(cluster, shard).await? { Ok(()) } else { Err(Error::invalid(why)) }
 }
 
 impl Ord for Head {

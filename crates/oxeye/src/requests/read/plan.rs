@@ -16,6 +16,11 @@ const TOP: u8 = 0xFF;
 /// v0.17.1 returns a byte 0xFF of a key as a slash, so a key can look deeper than it is. This many
 /// levels are not skipped on the word of any key.
 const DOUBT: usize = 8;
+/// The keys of stored notification batches, in either order.
+const BATCHES: Span = Span {
+    start: Bytes::from_static(b"__oxia/notifications/0000000000000000"),
+    end: Bytes::from_static(b"__oxia/notifications/g"),
+};
 
 impl request::Scan {
     pub(super) fn validate(&self) -> Result<()> {
@@ -48,6 +53,16 @@ impl request::Scan {
     /// Whether even one shard's rows cannot be picked without knowing the key order.
     pub(super) fn depends_on_order(&self) -> bool {
         !self.prefix.is_empty() || self.index.is_some()
+    }
+
+    /// Whether it asks for stored notification batches. If not, no planned range covers any.
+    pub(super) fn selects_batches(&self, order: KeyOrder) -> bool {
+        let Span { start: first, end } = BATCHES;
+        self.internal_keys
+            && self.index.is_none()
+            && (self.keeps(&first) || self.prefix.starts_with(internal::NOTIFICATIONS.as_bytes()))
+            && is_below(order, &self.start, &end)
+            && is_below(order, &first, &self.end)
     }
 
     /// Whether the bounds alone describe it, in either order.
@@ -88,6 +103,18 @@ pub(super) struct Span {
     pub(super) end: Bytes,
 }
 
+impl Span {
+    /// Its parts above and below the stored notification batches.
+    fn around_batches(self, order: KeyOrder) -> Vec<Self> {
+        let (Self { start, end }, batches) = (self, BATCHES);
+        if !is_below(order, &start, &batches.end) || !is_below(order, &batches.start, &end) {
+            return vec![Self { start, end }];
+        }
+        let parts = [Self { start: batches.end, end }, Self { start, end: batches.start }];
+        parts.into_iter().filter(|it| is_below(order, &it.start, &it.end)).collect()
+    }
+}
+
 /// The ranges of one shard, in rising order.
 #[derive(Clone, Debug)]
 pub(super) struct Plan {
@@ -106,7 +133,12 @@ impl Plan {
         if selection.is_plain() {
             return Self { order, ..Self::plain(bounds) };
         }
-        Self::of_prefix(selection.stored(&selection.prefix), selection.children_only, bounds, order)
+        let prefix = selection.stored(&selection.prefix);
+        let mut plan = Self::of_prefix(prefix, selection.children_only, bounds, order);
+        if selection.internal_keys && !selection.selects_batches(order) {
+            plan.spans = plan.spans.into_iter().flat_map(|it| it.around_batches(order)).collect();
+        }
+        plan
     }
 
     /// One range, which is passed on as it is.
@@ -151,7 +183,7 @@ impl Plan {
     pub(super) fn next(&mut self) -> Option<Span> {
         loop {
             let Span { start, end } = self.spans.pop()?;
-            let is_below = |a: &Bytes, b: &Bytes| b.is_empty() || self.order.compare(a, b).is_lt();
+            let is_below = |key: &Bytes, end: &Bytes| is_below(self.order, key, end);
             let (floor, ceiling) = (&self.bounds.start, &self.bounds.end);
             let start =
                 if !floor.is_empty() && is_below(&start, floor) { floor.clone() } else { start };
@@ -181,6 +213,11 @@ impl Plan {
             .filter(|&next| next <= MAX_SLASHES);
         self.spans.extend(self.level.and_then(|next| level_span(&self.prefix, next)));
     }
+}
+
+/// An empty `end` is open.
+fn is_below(order: KeyOrder, key: &[u8], end: &[u8]) -> bool {
+    end.is_empty() || order.compare(key, end).is_lt()
 }
 
 fn natural_span(prefix: &Bytes) -> Span {
@@ -264,6 +301,42 @@ mod tests {
                 });
                 let wanted: Vec<_> = wanted.cloned().collect();
                 assert_eq!(run(&selection, order, &keys), wanted, "{selection:?} {order:?}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_plan_covers_stored_batches_only_if_they_are_selected() {
+        let words = " \0 a __oxia __oxia/ __oxia/c __oxia/idx __oxia/idx/ __oxia/n __oxia/session/ \
+            __oxia/notifications/ __oxia/notifications/00 __oxia/term __oxia/idx/a/b";
+        let words: Vec<Key> = words.split(' ').map(Key::from).collect();
+        let batch = internal::notification_key(7);
+        for order in [KeyOrder::Hierarchical, KeyOrder::Natural] {
+            let mut keys: Vec<_> = words[1..].iter().map(|word| word.to_vec()).collect();
+            keys.push(batch.clone());
+            keys.sort_by(|a, b| order.compare(a, b));
+            let mut rng = fastrand::Rng::with_seed(7);
+            for round in 0..2000 {
+                let mut word = || words[rng.usize(..words.len()) * usize::from(rng.bool())].clone();
+                let (start, end, prefix) = (word(), word(), word());
+                let children_only = round % 2 == 0 && prefix.ends_with(b"/");
+                let selection = request::Scan { start, end, prefix, ..request::Scan::default() };
+                let selection = request::Scan { internal_keys: true, children_only, ..selection };
+                let is_inside = |key: &[u8], start: &[u8], end: &[u8]| {
+                    order.compare(key, start).is_ge() && is_below(order, key, end)
+                };
+                let mut plan = Plan::new(&selection, order);
+                while let Some(Span { start, end }) = plan.next() {
+                    let is_safe = !is_inside(&batch, &start, &end);
+                    assert!(is_safe || selection.selects_batches(order), "{selection:?} {order:?}");
+                }
+                if internal::is_internal(&selection.prefix) {
+                    let mut wanted = keys.clone();
+                    wanted.retain(|key| {
+                        selection.keeps(key) && is_inside(key, &selection.start, &selection.end)
+                    });
+                    assert_eq!(run(&selection, order, &keys), wanted, "{selection:?} {order:?}");
+                }
             }
         }
     }

@@ -3,14 +3,14 @@
 use bytes::Bytes;
 
 use oxeye_proto::internal::{self, notification_key, notification_offset};
-use oxeye_proto::messages::{GetResponse, ListResponse, RangeScanResponse};
+use oxeye_proto::messages::{GetResponse, ListResponse};
 use oxeye_proto::method::Method;
 
+use super::replay::Replay;
 use super::{ShardProber, in_time};
 use crate::stream::message_unless_stalled;
-use crate::transport::{Call, decode, exact};
+use crate::transport::{decode, exact};
 use crate::types::{Error, ErrorKind, Result};
-use crate::watch::notifications::batch::RawBatch;
 use crate::watch::notifications::continuity::{Evidence, Head, Need, Stamp, Term};
 
 /// How many control entries in a row are searched for the batch before them.
@@ -32,7 +32,7 @@ impl Keys<'_> {
                 Ok(verdict) => return Ok((verdict, evidence.head)),
                 Err(Need::Head) => evidence.head = Some(self.head().await?),
                 Err(Need::AnyStored(first, last)) => {
-                    evidence.any_stored = Some(self.any_stored(first, last).await?)
+                    evidence.any_stored = Some(self.find(first, last).await?.is_some())
                 }
                 Err(Need::LastOwn(first, last)) => {
                     let mut stored = self.stamps(first, last).await?.into_iter();
@@ -86,51 +86,34 @@ impl Keys<'_> {
         Ok(self.0.read(vec![get]).await?.swap_remove(0).version.map(|it| it.version_id))
     }
 
-    async fn any_stored(&self, first: i64, last: i64) -> Result<bool> {
+    /// The offset of a stored batch from `first` to `last`. It is the highest, unless that is further
+    /// from `first` than one message of keys.
+    async fn find(&self, first: i64, last: i64) -> Result<Option<i64>> {
         let recent = first.max(last - GLANCE);
-        if !self.list(recent, last).await?.is_empty() {
-            return Ok(true);
+        let mut found = self.list(recent, last).await?.pop();
+        if found.is_none() && recent > first {
+            found = self.list(first, recent - 1).await?.pop();
         }
-        let older = recent > first && !self.list(first, recent - 1).await?.is_empty();
-        if !older {
+        if found.is_none() {
             self.check_visible().await?;
         }
-        Ok(older)
+        Ok(found)
     }
 
     async fn last_stored(&self, offset: i64) -> Result<Option<Stamp>> {
-        if offset < 0 {
-            return self.check_visible().await.map(|()| None);
-        }
-        if let Some(stamp) = self.stored(offset).await? {
-            return Ok(Some(stamp));
-        }
-        let keys = self.list((offset - LOOKBACK).max(0), offset).await?;
-        match keys.last().and_then(|key| notification_offset(key)) {
-            Some(earlier) => self.stored(earlier).await,
-            None => self.check_visible().await.map(|()| None),
-        }
+        let found = self.find((offset - LOOKBACK).max(0), offset).await?;
+        Ok(Replay(self.0).stamps(found.as_slice()).await?.pop())
     }
 
-    async fn stored(&self, offset: i64) -> Result<Option<Stamp>> {
-        Ok(self.stamps(offset, offset).await?.pop())
-    }
-
-    /// The batches from `first` to `last`. A get of a stored batch fails, so they are scanned.
+    /// The batches from `first` to `last`. They are replayed, since a get of one fails, and a scan
+    /// can crash v0.17.1.
     async fn stamps(&self, first: i64, last: i64) -> Result<Vec<Stamp>> {
-        let (start, end) = (notification_key(first), notification_key(last + 1));
-        let (mut scan, mut stamps) = (self.call(Method::RangeScan, start, end).await?, Vec::new());
-        while let Some(message) = message_unless_stalled(&mut scan).await? {
-            for record in decode::<RangeScanResponse>(message)?.records {
-                let value = record.value.ok_or_else(hidden)?;
-                stamps.push(RawBatch::read(&value, self.0.shard.id).map_err(|_| hidden())?.stamp);
-            }
-        }
-        Ok(stamps)
+        Replay(self.0).stamps(&self.list(first, last).await?).await
     }
 
-    async fn list(&self, first: i64, last: i64) -> Result<Vec<Bytes>> {
-        self.first_keys(notification_key(first), notification_key(last + 1)).await
+    async fn list(&self, first: i64, last: i64) -> Result<Vec<i64>> {
+        let keys = self.first_keys(notification_key(first), notification_key(last + 1)).await?;
+        Ok(keys.iter().filter_map(|key| notification_offset(key)).collect())
     }
 
     /// An empty list proves something only on a server that lists internal keys at all.
@@ -141,14 +124,10 @@ impl Keys<'_> {
 
     /// The keys in a list's first message.
     async fn first_keys(&self, start: Vec<u8>, end: Vec<u8>) -> Result<Vec<Bytes>> {
-        let mut list = self.call(Method::List, start, end).await?;
-        let message = message_unless_stalled(&mut list).await?;
-        Ok(decode::<ListResponse>(message.unwrap_or_default())?.keys)
-    }
-
-    async fn call(&self, method: Method, start: Vec<u8>, end: Vec<u8>) -> Result<Call> {
         let ShardProber { router, address, shard, .. } = self.0;
-        in_time(router.pool.internal_range(address, shard.id, method, (start, end))).await
+        let list = router.pool.internal_range(address, shard.id, Method::List, (start, end));
+        let message = message_unless_stalled(&mut in_time(list).await?).await?;
+        Ok(decode::<ListResponse>(message.unwrap_or_default())?.keys)
     }
 }
 

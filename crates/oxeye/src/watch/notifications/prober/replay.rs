@@ -12,7 +12,7 @@ use tokio::time::{Instant, timeout};
 use super::{ShardProber, in_time};
 use crate::stream::{PROBE_TIMEOUT, next_message, unanswered};
 use crate::transport::Call;
-use crate::types::{GapReason, Result};
+use crate::types::{Error, ErrorKind, GapReason, Result};
 use crate::watch::notifications::batch::RawBatch;
 use crate::watch::notifications::continuity::{
     Admitted, Evidence, Head, Lineage, Need, Position, Probed, Stamp,
@@ -174,6 +174,24 @@ impl Replay<'_> {
                 Err(_) => evidence.head = Some(self.head_at(batch.offset, None)),
             }
         }
+    }
+
+    /// The batches at `offsets`, which a list has just shown to be stored.
+    pub(super) async fn stamps(&self, offsets: &[i64]) -> Result<Vec<Stamp>> {
+        let Some((&first, &last)) = offsets.first().zip(offsets.last()) else { return Ok(vec![]) };
+        // Oxia begins no replay above a shard's last write, where a rewound child has inherited
+        // batches. One that begins further down runs on into them.
+        let near = (first - 1, self.0.call.may_be_a_child.then_some(QUIET));
+        for (after, quiet) in [near, ((first - WINDOW).max(-1), Some(PROBE_TIMEOUT))] {
+            let (mut call, mut stamps) = (self.call(Some(after)).await?, Vec::new());
+            while let Some(stamp) = self.stamp(&mut call, quiet).await? {
+                stamps.extend(Some(stamp).filter(|it| (first..=last).contains(&it.offset)));
+                if stamp.offset >= last {
+                    return Ok(stamps);
+                }
+            }
+        }
+        Err(Error::new(ErrorKind::Server, "the server does not replay a batch that it lists"))
     }
 
     /// Where to go on in a shard whose history is another than the one at `before`.
