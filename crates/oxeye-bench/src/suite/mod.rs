@@ -35,6 +35,10 @@ pub(crate) struct Options {
     /// Runs only these parts
     #[arg(long, value_delimiter = ',')]
     only: Vec<Part>,
+    /// How many keys the servers are compared with
+    #[arg(long, value_delimiter = ',', default_value = "200000,2000000")]
+    #[arg(value_parser = clap::value_parser!(u32).range(1000..=100_000_000))]
+    server_keys: Vec<u32>,
     /// Draws the clients' figures into this SVG file
     #[arg(long, value_name = "FILE")]
     chart: Option<PathBuf>,
@@ -49,7 +53,6 @@ enum Part {
     Renewals,
     Scaling,
     Server,
-    ServerSize,
 }
 
 impl Options {

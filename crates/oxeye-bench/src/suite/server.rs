@@ -1,4 +1,4 @@
-//! The durable server beside `oxia standalone`, and against itself with ten times the keys.
+//! The durable server beside `oxia standalone`, with each number of keys.
 
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -11,46 +11,37 @@ use crate::process::{Program, Server};
 use crate::table::Table;
 use crate::wire::Wire;
 
-const KEYS: u32 = 200_000;
-const SIZES: [(&str, u32); 2] = [("100,000 keys", 100_000), ("1,000,000 keys", 1_000_000)];
-
 pub(super) struct Servers<'a> {
     options: &'a Options,
-    rivals: Table,
-    sizes: Table,
+    /// A table for each number of keys.
+    sizes: Vec<(u32, Table)>,
 }
 
 impl<'a> Servers<'a> {
     pub(super) fn new(options: &'a Options) -> Self {
-        Self { options, rivals: Table::default(), sizes: Table::default() }
+        let sizes = options.server_keys.iter().filter(|_| options.runs(Part::Server));
+        Self { options, sizes: sizes.map(|&keys| (keys, Table::default())).collect() }
     }
 
     pub(super) async fn round(&mut self) -> Result<()> {
-        let (ours, time) =
-            (Program::own(OURS, "serve")?, Duration::from_secs(self.options.seconds));
-        if self.options.runs(Part::Server) {
-            for server in [ours.clone()].into_iter().chain(self.options.real_server()) {
-                measure(&server, KEYS, time, |row, sample| {
-                    self.rivals.add(row, &server.name, sample)
-                })
-                .await?;
-            }
-        }
-        if self.options.runs(Part::ServerSize) {
-            for (column, keys) in SIZES {
-                measure(&ours, keys, time, |row, sample| self.sizes.add(row, column, sample))
+        let time = Duration::from_secs(self.options.seconds);
+        for (keys, table) in &mut self.sizes {
+            let ours = Program::own(OURS, "serve")?;
+            for server in [ours].into_iter().chain(self.options.real_server()) {
+                measure(&server, *keys, time, |row, sample| table.add(row, &server.name, sample))
                     .await?;
             }
         }
         Ok(())
     }
 
-    pub(super) fn finish(mut self) {
-        if let Some(real) = self.options.real_server() {
-            self.rivals.compare_all(OURS, &real.name);
+    pub(super) fn finish(self) {
+        for (keys, mut table) in self.sizes {
+            if let Some(real) = self.options.real_server() {
+                table.compare_all(OURS, &real.name);
+            }
+            print!("The server with {keys} keys:\n\n{table}");
         }
-        self.sizes.compare_all(SIZES[1].0, SIZES[0].0);
-        print!("{}{}", self.rivals, self.sizes);
     }
 }
 
