@@ -15,8 +15,11 @@ use crate::store::{Direction, Span};
 const FEW_KEYS: usize = 256;
 /// With more links than this, all of the shard's are walked to find those that are neighbours.
 const FEW_LINKS: usize = 1 << 16;
-/// About what the deletion of a key takes besides the key itself, in the store and in the log.
-const DELETION_BYTES: usize = 128;
+
+/// About what the deletion of `key` takes, in the store and in the log.
+fn deletion_bytes(key: &[u8]) -> usize {
+    2 * key.len() + 128
+}
 
 /// The stored keys to remove.
 #[derive(Default)]
@@ -30,7 +33,7 @@ struct Plan {
 
 impl Plan {
     fn add(&mut self, key: Vec<u8>) {
-        self.bytes += 2 * key.len() + DELETION_BYTES;
+        self.bytes += deletion_bytes(&key);
         self.keys.push(key);
     }
 
@@ -42,7 +45,7 @@ impl Plan {
         }
         if self.neighbours == FEW_KEYS + 1 {
             let row = self.keys.split_off(self.keys.len() - FEW_KEYS);
-            self.bytes -= row.iter().map(|key| 2 * key.len() + DELETION_BYTES).sum::<usize>();
+            self.bytes -= row.iter().map(|key| deletion_bytes(key)).sum::<usize>();
             self.spans.push(row[0].clone()..Vec::new());
         }
         self.spans.last_mut().expect("a long row has its span").end = successor(key);

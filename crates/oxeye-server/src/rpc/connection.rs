@@ -52,9 +52,9 @@ impl Acceptor {
     }
 
     pub(crate) async fn listen(self: Arc<Self>, listener: TcpListener) {
-        let mut acceptor = Listener::new(listener);
+        let mut listener = Listener::new(listener);
         loop {
-            self.node.tasks.spawn(self.clone().serve(acceptor.next().await));
+            self.node.tasks.spawn(self.clone().serve(listener.next().await));
         }
     }
 
