@@ -78,7 +78,7 @@ impl Default for Builder {
             listen: Listen::Address("127.0.0.1:0".into()),
             token: None,
             data_dir: None,
-            cache_bytes: 36 << 20,
+            cache_bytes: 32 << 20,
             interceptor: None,
             #[cfg(feature = "tls")]
             tls: Default::default(),
@@ -133,7 +133,7 @@ impl Builder {
         self
     }
 
-    /// How many bytes of a data directory's contents are held in memory. The default is 36 MiB,
+    /// How many bytes of a data directory's contents are held in memory. The default is 32 MiB,
     /// and the range is 64 KiB to 64 GiB.
     pub fn cache_size(mut self, bytes: usize) -> Self {
         self.cache_bytes = bytes;

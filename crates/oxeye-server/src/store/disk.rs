@@ -15,7 +15,7 @@ use super::file::Interceptor;
 use super::jobs::{Job, Jobs, Outcome, Product};
 use super::log::{self, Log};
 use super::progress::Progress;
-use super::snapshot::{Snapshot, Tables, Transaction};
+use super::snapshot::{Layer, Snapshot, Tables, Transaction};
 use super::table::{Listing, Table, TableName};
 use super::{format_1, policy};
 use crate::health::Trouble;
@@ -126,7 +126,9 @@ impl Disk {
 
         let (shares, now) = (Shares::of(options.cache_bytes), Instant::now());
         let tables = Some(Arc::new(Tables::new(tables, shares.rows)));
-        let (mut state, mut checkpoint) = (Snapshot { tables, ..Snapshot::default() }, None);
+        let recent = Layer::for_bytes(shares.generation);
+        let (mut state, mut checkpoint) =
+            (Snapshot { recent, tables, ..Snapshot::default() }, None);
         let mut file = records.first().map(|record| record.file);
         for record in records {
             if file.replace(record.file) != Some(record.file) && checkpoint.is_none() {

@@ -116,7 +116,7 @@ fn run(
     let tables = state.tables();
     match job {
         Job::Checkpoint(name) => {
-            let (changes, _) = state.moving.as_deref().expect("a checkpoint has changes to move");
+            let changes = state.moving.as_deref().expect("a checkpoint has changes to move");
             if let Some(tables) = &state.tables {
                 tables.cache.erase(&changes.erased);
                 tables.cache.update(&changes.entries);

@@ -18,6 +18,9 @@ const BUCKET_BYTES: usize = 3900;
 const SLOTS: usize = 64;
 /// For a larger row, reading its block is cheap by comparison.
 const LARGEST_ROW: usize = BUCKET_BYTES / 4;
+/// A full bucket takes one new row in this many. Making room costs half as much as a miss, and a row
+/// that is wanted often still gets in.
+const ADMISSION: u32 = 8;
 /// A row starts with its key's length.
 const KEY_LENGTH: usize = size_of::<u16>();
 
@@ -33,6 +36,8 @@ pub(super) struct RowCache {
 #[repr(C)]
 struct Bucket {
     count: usize,
+    /// How many new rows have found it full.
+    crowded: u32,
     tags: [u8; SLOTS],
     ends: [u16; SLOTS],
     bytes: [u8; BUCKET_BYTES],
@@ -120,7 +125,8 @@ impl RowCache {
 
 impl Bucket {
     fn empty() -> Box<Self> {
-        Box::new(Self { count: 0, tags: [0; SLOTS], ends: [0; SLOTS], bytes: [0; BUCKET_BYTES] })
+        let (tags, ends, bytes) = ([0; SLOTS], [0; SLOTS], [0; BUCKET_BYTES]);
+        Box::new(Self { count: 0, crowded: 0, tags, ends, bytes })
     }
 
     fn start(&self, slot: usize) -> usize {
@@ -152,7 +158,14 @@ impl Bucket {
         if length > LARGEST_ROW {
             return;
         }
-        while self.count == SLOTS || self.start(self.count) + length > BUCKET_BYTES {
+        let is_full = |it: &Self| it.count == SLOTS || it.start(it.count) + length > BUCKET_BYTES;
+        if is_full(self) {
+            self.crowded = (self.crowded + 1) % ADMISSION;
+            if self.crowded != 0 {
+                return;
+            }
+        }
+        while is_full(self) {
             self.remove(0);
         }
         let mut end = self.start(self.count);

@@ -75,28 +75,38 @@ pub(crate) struct Item<'a>(Place<'a>);
 
 enum Place<'a> {
     Layer(&'a Entry),
-    Block { table: &'a Table, block: Rc<Vec<u8>>, at: usize },
+    Block { table: &'a Table, block: Rc<Vec<u8>>, kind: Kind, key: Range<usize>, end: usize },
 }
 
 impl<'a> Item<'a> {
-    /// A whole entry must start at `at`.
-    pub(super) fn in_block(table: &'a Table, block: Rc<Vec<u8>>, at: usize) -> Self {
-        Self(Place::Block { table, block, at })
+    /// The `entry` that ends at `end` in `block`.
+    pub(super) fn in_block(
+        table: &'a Table,
+        block: Rc<Vec<u8>>,
+        entry: Parts<'_>,
+        end: usize,
+    ) -> Self {
+        let value = end - entry.value.len();
+        let (kind, key) = (entry.kind, value - entry.key.len()..value);
+        Self(Place::Block { table, block, kind, key, end })
     }
 
     #[inline]
     pub(super) fn parts(&self) -> Parts<'_> {
         match &self.0 {
             Place::Layer(entry) => entry.parts(),
-            Place::Block { block, at, .. } => {
-                Parts::take_from(&mut &block[*at..]).expect("the block was parsed")
+            Place::Block { block, kind, key, end, .. } => {
+                Parts { kind: *kind, key: &block[key.clone()], value: &block[key.end..*end] }
             }
         }
     }
 
     #[inline]
     pub(crate) fn key(&self) -> &[u8] {
-        self.parts().key
+        match &self.0 {
+            Place::Layer(entry) => entry.key(),
+            Place::Block { block, key, .. } => &block[key.clone()],
+        }
     }
 
     pub(crate) fn value(&self) -> Value<'_> {

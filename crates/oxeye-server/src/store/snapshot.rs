@@ -6,23 +6,34 @@ use std::sync::atomic::AtomicU64;
 
 use imbl::OrdSet;
 
-use super::bloom::{BloomFilter, Fingerprint};
+use super::bloom::{Fingerprint, GrowingFilter};
 use super::entry::{Entry, Kind, Parts, Probe};
 use super::erased::Erased;
 use super::rows::RowCache;
 use super::scan::{Direction, Location, Scan, Span, Value};
 use super::table::Table;
 
+/// About the memory of a change with a short key and next to no value.
+const SMALL_ENTRY_BYTES: usize = 112;
+
 /// Changes in memory.
 #[derive(Clone, Default)]
 pub(super) struct Layer {
     pub(super) entries: OrdSet<Entry>,
     pub(super) erased: Erased,
+    /// The lowest layer of a store in memory needs none.
+    keys: Option<GrowingFilter>,
 }
 
 impl Layer {
+    /// One for about this much memory of changes, above tables.
+    pub(super) fn for_bytes(bytes: usize) -> Self {
+        Self { keys: Some(GrowingFilter::new(bytes / SMALL_ENTRY_BYTES)), ..Self::default() }
+    }
+
     /// The value of `key`, or none, if this layer decides it.
-    fn find(&self, key: &[u8], may_hold: bool) -> Option<Option<&[u8]>> {
+    fn find(&self, key: &[u8], print: Fingerprint) -> Option<Option<&[u8]>> {
+        let may_hold = self.keys.as_ref().is_none_or(|keys| keys.may_hold(print));
         match may_hold.then(|| self.entries.get(&Probe::new(key))).flatten() {
             Some(entry) => Some(entry.value()),
             None => self.erased.covers(key).then_some(None),
@@ -57,8 +68,8 @@ pub(crate) struct Snapshot {
     pub(super) recent: Layer,
     /// About how much memory they take.
     pub(super) recent_bytes: usize,
-    /// Changes that a checkpoint is writing to a table, and their keys.
-    pub(super) moving: Option<Arc<(Layer, BloomFilter)>>,
+    /// Changes that a checkpoint is writing to a table.
+    pub(super) moving: Option<Arc<Layer>>,
     pub(super) moving_bytes: usize,
     pub(super) tables: Option<Arc<Tables>>,
 }
@@ -90,7 +101,7 @@ impl Snapshot {
 
     /// From the newest to the oldest.
     pub(super) fn layers(&self) -> Vec<&Layer> {
-        [&self.recent].into_iter().chain(self.moving.as_ref().map(|moving| &moving.0)).collect()
+        [&self.recent].into_iter().chain(self.moving.as_deref()).collect()
     }
 
     /// This state with its recent changes handed to a checkpoint. None may be moving yet. From
@@ -98,9 +109,10 @@ impl Snapshot {
     pub(super) fn rotated(&self) -> Self {
         let tables = (self.tables.as_deref())
             .map(|old| Arc::new(Tables { edition: old.cache.next_edition(), ..old.clone() }));
-        let keys = BloomFilter::of(self.recent.entries.iter().map(Entry::key));
-        let moving = Some(Arc::new((self.recent.clone(), keys)));
-        Self { moving, moving_bytes: self.recent_bytes, tables, ..Self::default() }
+        let keys = self.recent.keys.as_ref().map(GrowingFilter::renewed);
+        let (recent, moving) = (Layer { keys, ..Layer::default() }, Arc::new(self.recent.clone()));
+        let (moving, moving_bytes) = (Some(moving), self.recent_bytes);
+        Self { recent, recent_bytes: 0, moving, moving_bytes, tables }
     }
 
     /// What deletes is kept only if there may be something below it to hide.
@@ -121,6 +133,7 @@ impl Snapshot {
             }
             Kind::Deletion if is_lowest => self.recent.entries.remove(&entry),
             _ => {
+                self.recent.keys.iter().for_each(|keys| keys.add(Fingerprint::of(key)));
                 self.recent_bytes += entry.memory();
                 self.recent.entries.insert(entry)
             }
@@ -154,10 +167,8 @@ impl Snapshot {
 
     /// The value of `key`, or none, if the changes in memory decide it.
     pub(super) fn find_in_layers(&self, key: &[u8]) -> Option<Option<&[u8]>> {
-        self.recent.find(key, true).or_else(|| {
-            let (moving, keys) = self.moving.as_deref()?;
-            moving.find(key, keys.may_hold(Fingerprint::of(key)))
-        })
+        let print = Fingerprint::of(key);
+        self.recent.find(key, print).or_else(|| self.moving.as_ref()?.find(key, print))
     }
 
     /// The items in `span`.

@@ -160,15 +160,19 @@ impl Table {
                 Ok(Block(Frame(block))) => Rc::new(block),
                 Err(error) => return vec![Err(error)],
             };
-            let (mut items, mut rest) = (Vec::new(), &block[HEADER..]);
+            let (mut items, mut rest) = (Vec::with_capacity(16), &block[HEADER..]);
             loop {
-                let at = block.len() - rest.len();
-                let Some(Parts { key, .. }) = Parts::take_from(&mut rest) else { return items };
-                if number == last && key >= &span.end[..] {
+                let Some(entry) = Parts::take_from(&mut rest) else { return items };
+                if number == last && entry.key >= &span.end[..] {
                     return items;
                 }
-                if number > first || key >= &span.start[..] {
-                    items.push(Ok(Item::in_block(self, block.clone(), at)));
+                if number > first || entry.key >= &span.start[..] {
+                    items.push(Ok(Item::in_block(
+                        self,
+                        block.clone(),
+                        entry,
+                        block.len() - rest.len(),
+                    )));
                 }
             }
         })

@@ -18,7 +18,7 @@ use crate::store::scan::{Direction, Location, Scan, Value, everything};
 use crate::store::snapshot::Layer;
 
 /// A lookup reads and verifies one block.
-const BLOCK_BYTES: usize = 3 << 10;
+const BLOCK_BYTES: usize = 1 << 10;
 /// A block is also this many times as long as its last key, which stays in memory.
 const KEYS_PER_BLOCK: usize = 32;
 /// A longer value is stored apart, so that only those who want it read it.
