@@ -61,6 +61,8 @@ impl Place {
 pub(crate) struct ShardMap {
     /// By rising hash, with no overlap. There can be holes.
     shards: Vec<(ShardKey, Option<Address>)>,
+    /// The same shards by rising id.
+    ids: Vec<ShardKey>,
     /// The key order, if the server names it.
     pub(crate) order: Option<KeyOrder>,
 }
@@ -98,7 +100,9 @@ impl ShardMap {
             Ok(KeySorting::Hierarchical) => Some(KeyOrder::Hierarchical),
             Ok(KeySorting::Unknown) | Err(_) => None,
         };
-        Ok(Self { shards, order })
+        let mut ids: Vec<_> = shards.iter().map(|(key, _)| *key).collect();
+        ids.sort_by_key(|key| key.id);
+        Ok(Self { shards, ids, order })
     }
 
     pub(crate) fn keys(&self) -> impl Iterator<Item = ShardKey> {
@@ -129,11 +133,12 @@ impl ShardMap {
 
     /// A child's parent has a lower id and is gone, so this is false if no lower id is missing.
     pub(crate) fn may_be_a_child(&self, id: i64) -> bool {
-        self.keys().filter(|key| key.id <= id).count() as i64 <= id
+        self.ids.partition_point(|key| key.id <= id) as i64 <= id
     }
 
     pub(crate) fn by_id(&self, id: i64) -> Result<ShardKey> {
-        self.keys().find(|key| key.id == id).ok_or_else(|| Error::shard_not_found(id))
+        let found = self.ids.get(self.ids.partition_point(|key| key.id < id));
+        found.copied().filter(|key| key.id == id).ok_or_else(|| Error::shard_not_found(id))
     }
 
     pub(crate) fn place(&self, shard: ShardKey) -> Place {

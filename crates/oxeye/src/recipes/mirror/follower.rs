@@ -69,7 +69,9 @@ pub(super) struct Follower {
     replica: Replica,
     /// An entry outlives its shard until those that took over its hashes have been read.
     syncs: BTreeMap<i64, ShardSync>,
-    shards: Vec<Shard>,
+    /// The namespace's shards when they were last looked at, and the entries that are not among them.
+    shards: BTreeMap<i64, Shard>,
+    retired: BTreeSet<i64>,
     rounds: FuturesUnordered<BoxFuture<(i64, Backlog, Result<Findings>)>>,
     /// Those who go on once the copy is published.
     served: Vec<Waiter>,
@@ -88,7 +90,8 @@ impl Follower {
         Self {
             publisher,
             requests,
-            shards: source.recipes.cluster.shards(),
+            shards: BTreeMap::new(),
+            retired: BTreeSet::new(),
             source: Arc::new(source),
             events,
             order,
@@ -134,15 +137,27 @@ impl Follower {
     }
 
     fn sync(&mut self, id: i64) -> &mut ShardSync {
-        let recipes = &self.source.recipes;
-        self.syncs.entry(id).or_insert_with(|| {
-            let mut sync = ShardSync::new(recipes.cluster.retry_policy());
-            self.shards = recipes.cluster.shards();
-            if let Some(shard) = self.shards.iter().find(|shard| shard.id == id) {
-                sync.hashes = shard.hashes.clone();
+        if !self.syncs.contains_key(&id) {
+            let mut sync = ShardSync::new(self.source.recipes.cluster.retry_policy());
+            let known = self.shards.get(&id).map(|shard| sync.hashes = shard.hashes.clone());
+            self.syncs.insert(id, sync);
+            if known.is_none() {
+                self.look_at_shards();
             }
-            sync
-        })
+        }
+        self.syncs.get_mut(&id).expect("it is there now")
+    }
+
+    fn look_at_shards(&mut self) {
+        let shards = self.source.recipes.cluster.shards().into_iter();
+        self.shards = shards.map(|shard| (shard.id, shard)).collect();
+        self.retired.clear();
+        for (&id, sync) in &mut self.syncs {
+            match self.shards.get(&id) {
+                Some(shard) => sync.hashes = shard.hashes.clone(),
+                None => drop(self.retired.insert(id)),
+            }
+        }
     }
 
     fn take_events(&mut self, events: Vec<Event>) {
@@ -238,7 +253,7 @@ impl Follower {
         }
         if is_routine {
             self.publish_copy();
-        } else {
+        } else if !self.awaits_first_rounds() {
             self.review().await;
         }
         self.begin_round(shard);
@@ -288,35 +303,31 @@ impl Follower {
         }
     }
 
-    fn is_retired(&self, id: i64) -> bool {
-        self.shards.iter().all(|shard| shard.id != id)
+    /// Whether nothing can be published before a round ends that is under way. A review goes
+    /// through every shard, so it waits for the last of them.
+    fn awaits_first_rounds(&self) -> bool {
+        let is_first = |sync: &ShardSync| !sync.whole && sync.is_reading() && !sync.is_troubled();
+        self.published.is_none() && self.syncs.values().rev().any(is_first)
     }
 
     /// The retired shards whose records may have moved to `id`.
     fn ancestors(&self, id: i64) -> Vec<i64> {
-        let Some(shard) = self.shards.iter().find(|shard| shard.id == id) else {
-            return Vec::new();
-        };
-        let related = self.syncs.iter().filter(|(_, sync)| sync.overlap(shard) > 0);
-        related.map(|(&other, _)| other).filter(|&other| self.is_retired(other)).collect()
+        let Some(shard) = self.shards.get(&id) else { return Vec::new() };
+        self.retired.iter().copied().filter(|other| self.syncs[other].overlap(shard) > 0).collect()
     }
 
     /// Whether the shards that now own the hashes of `sync` have all been read.
     fn is_replaced(&self, sync: &ShardSync) -> bool {
         let is_whole = |shard: &&Shard| self.syncs.get(&shard.id).is_some_and(|sync| sync.whole);
-        let taken: u64 = self.shards.iter().filter(is_whole).map(|shard| sync.overlap(shard)).sum();
+        let taken: u64 =
+            self.shards.values().filter(is_whole).map(|shard| sync.overlap(shard)).sum();
         taken > u64::from(sync.hashes.end() - sync.hashes.start())
     }
 
     /// Drops what retired shards have left, reads again what is in doubt, and publishes.
     async fn review(&mut self) {
-        self.shards = self.source.recipes.cluster.shards();
-        let mut retired: BTreeSet<_> = self.syncs.keys().copied().collect();
-        for shard in &self.shards {
-            retired.remove(&shard.id);
-            self.syncs.entry(shard.id).and_modify(|sync| sync.hashes = shard.hashes.clone());
-        }
-        for id in retired {
+        self.look_at_shards();
+        for id in self.retired.clone() {
             if !self.is_replaced(&self.syncs[&id]) {
                 continue;
             }
@@ -328,11 +339,12 @@ impl Follower {
                 let waiters = std::mem::take(&mut sync.backlog().waiters);
                 self.served.extend(waiters);
                 self.syncs.remove(&id);
+                self.retired.remove(&id);
             }
         }
         for (id, health) in self.events.status().shards {
             // A shard that comes back after such assignments has no gap.
-            if health.state == State::Live && !self.is_retired(id) {
+            if health.state == State::Live && self.shards.contains_key(&id) {
                 self.sync(id);
             }
             self.syncs.entry(id).and_modify(|sync| sync.review(&health, self.order));

@@ -17,12 +17,19 @@ pub(super) struct Replica {
     /// Under different partition keys, several shards can hold one key. These are the records of
     /// such keys that were not written last.
     hidden: BTreeMap<Key, Vec<Record>>,
+    /// How many records each shard holds.
+    counts: BTreeMap<i64, usize>,
     bytes: usize,
 }
 
 impl Replica {
     pub(super) fn new(order: KeyOrder) -> Self {
-        Self { shown: Snapshot::new(order), hidden: BTreeMap::new(), bytes: 0 }
+        Self {
+            shown: Snapshot::new(order),
+            hidden: BTreeMap::new(),
+            counts: BTreeMap::new(),
+            bytes: 0,
+        }
     }
 
     pub(super) fn shown(&self) -> &Snapshot {
@@ -39,7 +46,9 @@ impl Replica {
         let hidden = self.hidden.values().flatten();
         let hidden = hidden.filter(move |record| order.compare(&record.key, start).is_ge());
         let records = self.shown.range(start, "").chain(hidden);
-        records.filter(move |record| record.shard == shard).map(|record| &record.key)
+        // The first read of each shard must not walk through the records of all others.
+        let count = self.counts.get(&shard).copied().unwrap_or(0);
+        records.filter(move |record| record.shard == shard).take(count).map(|record| &record.key)
     }
 
     /// Takes `record` in the place of what its shard, or one of that shard's `ancestors`, held.
@@ -57,10 +66,15 @@ impl Replica {
     fn replace(&mut self, key: &Key, goes: impl Fn(i64) -> bool, new: Option<Record>) {
         let mut copies = self.hidden.remove(key).unwrap_or_default();
         copies.extend(self.shown.get(key).cloned());
-        self.bytes -= copies.iter().map(weight).sum::<usize>();
-        copies.retain(|copy| !goes(copy.shard));
-        copies.extend(new);
-        self.bytes += copies.iter().map(weight).sum::<usize>();
+        for old in copies.extract_if(.., |copy| goes(copy.shard)) {
+            self.bytes -= weight(&old);
+            self.counts.entry(old.shard).and_modify(|count| *count -= 1);
+        }
+        if let Some(new) = new {
+            self.bytes += weight(&new);
+            *self.counts.entry(new.shard).or_default() += 1;
+            copies.push(new);
+        }
         copies.sort_by_key(|copy| (copy.version.modified_ms, copy.shard));
         match copies.pop() {
             Some(latest) => self.shown.insert(latest),

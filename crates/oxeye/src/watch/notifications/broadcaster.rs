@@ -72,15 +72,16 @@ impl Broadcaster {
             queue.consumer.close();
             return id;
         }
-        queue.consumer.status.replace(None, starts.iter().map(|(shard, _)| shard.id));
         let shards: BTreeSet<_> = starts.iter().map(|(shard, _)| *shard).collect();
         let is_new = |(_, start): &&(ShardKey, Start)| !matches!(start, Start::At(_));
         let untold = starts.iter().filter(is_new).map(|(shard, _)| *shard).collect();
         let left = queue.cursor().positions().filter(|(it, _)| !shards.contains(it)).collect();
         state.subscribers.insert(id, Subscriber { queue: queue.clone(), shards, left, untold });
-        for (shard, start) in starts {
+        for &(shard, start) in &starts {
             state.start_watcher(watches, shard, start, [(id, queue.clone())].into());
         }
+        // Last, since starting a watcher goes through all shards of the status.
+        queue.consumer.status.replace(None, starts.iter().map(|(shard, _)| shard.id));
         id
     }
 
