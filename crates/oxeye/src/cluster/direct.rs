@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 use oxeye_proto::internal;
-use oxeye_proto::messages::{GetRequest, GetResponse, ListResponse, Status};
+use oxeye_proto::messages::{GetRequest, GetResponse, ListResponse, NotificationBatch, Status};
 use oxeye_proto::method::Method;
 
 use crate::cluster::{Cluster, ShardKey, on_leader};
@@ -38,6 +38,24 @@ pub(crate) async fn exists(cluster: &Cluster, shard: ShardKey, key: Bytes) -> Re
 pub(crate) async fn is_oxeye(cluster: &Cluster, shard: ShardKey) -> Result<bool> {
     let replies = read(cluster, shard, vec![exact(internal::OXEYE_SERVER, true)]).await?;
     Ok(replies[0].value.as_deref() == Some(b"oxeye"))
+}
+
+/// The offset of the first batch `after` an offset, whenever that comes. Without one, it is the
+/// shard's present offset.
+pub(crate) async fn first_batch(
+    cluster: &Cluster,
+    (address, shard): (&Address, ShardKey),
+    after: Option<i64>,
+) -> Result<i64> {
+    let mut call = cluster.pool.notifications(address, shard.id, after).await?;
+    while let Some(message) = call.message().await? {
+        // Newer servers confirm a resumed call with a batch that has no timestamp.
+        let batch = decode::<NotificationBatch>(message)?;
+        if batch.timestamp != 0 || after.is_none() {
+            return Ok(batch.offset);
+        }
+    }
+    Err(Error::unavailable("the server ended the call"))
 }
 
 /// Whether a `List` or a `RangeScan` finds any of the internal keys from `start` up to `end`.

@@ -3,8 +3,9 @@
 use std::sync::{Arc, Mutex};
 
 use futures_util::future::join_all;
-use oxeye::ErrorKind;
+use oxeye::{ErrorKind, LockGuard, Result};
 use oxeye_testkit::{KeyOrder, Method, TestServer, run, simulate};
+use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep};
 
 use crate::shared::{acquired, await_claims, claims, fill, queue_of, soon, wait_in_line};
@@ -16,7 +17,7 @@ fn waiters_are_woken_by_event_in_order_and_one_at_a_time() {
         let stage = Stage::start(&network, 2).await;
         let mut guard = stage.client().await.lock("l").await.unwrap();
         let mut waiters = Vec::new();
-        for count in 2..30 {
+        for count in 2..10 {
             waiters.push(wait_in_line(&stage.client().await, "l", count).await);
         }
         sleep(millis(100)).await;
@@ -30,6 +31,91 @@ fn waiters_are_woken_by_event_in_order_and_one_at_a_time() {
             sleep(millis(1)).await;
             assert_eq!(scans.count(), 1);
         }
+    });
+}
+
+/// A guard, and sixty waiters with a client each.
+async fn long_queue(stage: &Stage) -> (LockGuard, Vec<JoinHandle<Result<LockGuard>>>) {
+    let guard = stage.client().await.lock("l").await.unwrap();
+    let mut waiters = Vec::new();
+    for count in 2..62 {
+        waiters.push(wait_in_line(&stage.client().await, "l", count).await);
+    }
+    sleep(millis(100)).await;
+    (guard, waiters)
+}
+
+async fn hand_on_promptly(mut guard: LockGuard, waiters: Vec<JoinHandle<Result<LockGuard>>>) {
+    for waiter in waiters {
+        assert!(!waiter.is_finished());
+        let (token, released) = (guard.token(), Instant::now());
+        drop(guard);
+        guard = acquired(waiter).await;
+        assert!(guard.token() > token && released.elapsed() < millis(50));
+    }
+}
+
+#[test]
+fn a_waiter_far_back_hears_few_events_and_is_served_as_promptly() {
+    simulate(1, async |network| {
+        let stage = Stage::start(&network, 1).await;
+        let (mut guard, mut waiters) = long_queue(&stage).await;
+        sleep(seconds(6)).await;
+        let scans = stage.proxy.new_calls(Method::RangeScan).internal_keys(false);
+        sleep(seconds(20)).await;
+        assert!(scans.count() <= 4 * waiters.len());
+
+        let calls = stage.proxy.calls(Method::GetNotifications);
+        let heard = || calls.log().iter().map(|call| call.responses).sum::<usize>();
+        let before = heard();
+        for waiter in waiters.drain(..10) {
+            drop(guard);
+            guard = acquired(waiter).await;
+            sleep(millis(20)).await;
+        }
+        // Each hand-over is two batches, which would go to at least fifty clients.
+        assert!(heard() - before < 400, "{}", heard() - before);
+        hand_on_promptly(guard, waiters).await;
+    });
+}
+
+#[test]
+fn a_waiter_far_back_keeps_its_place_through_a_restart_and_muted_calls() {
+    simulate(1, async |network| {
+        let mut stage = Stage::start(&network, 1).await;
+        let (guard, waiters) = long_queue(&stage).await;
+        stage.server.restart().await.unwrap();
+        sleep(seconds(1)).await;
+        stage.proxy.open_calls(Method::GetNotifications).mute();
+        sleep(seconds(2)).await;
+        drop(guard);
+        let mut token = 0;
+        for waiter in waiters {
+            let guard = acquired(waiter).await;
+            assert!(std::mem::replace(&mut token, guard.token()) < token && token < 124);
+        }
+    });
+}
+
+#[test]
+fn a_waiter_far_back_notices_when_one_write_clears_its_way() {
+    simulate(1, async |network| {
+        let stage = Stage::start(&network, 1).await;
+        let (_guard, mut waiters) = long_queue(&stage).await;
+        let client = stage.direct().await;
+        let claims = claims(&client).await;
+        client.delete_range(&claims[0].key, &claims[50].key).await.unwrap();
+        let (cleared, mut waiters) = (Instant::now(), waiters.split_off(49));
+        let guard = acquired(waiters.remove(0)).await;
+        assert!(cleared.elapsed() < millis(5100));
+        // It holds with a subscription.
+        client.delete(&claims[50].key).partition_key(queue_of("l")).await.unwrap();
+        let deleted = Instant::now();
+        guard.lost().await;
+        assert!(deleted.elapsed() < millis(50));
+        let guard = acquired(waiters.remove(0)).await;
+        sleep(seconds(5)).await;
+        hand_on_promptly(guard, waiters).await;
     });
 }
 

@@ -3,15 +3,13 @@
 use std::time::Duration;
 
 use oxeye_proto::internal;
-use oxeye_proto::messages::NotificationBatch;
 use tokio::time::timeout;
 
-use crate::cluster::{ShardKey, Target, on_leader};
+use crate::cluster::{ShardKey, Target, direct, on_leader};
 use crate::recipes::Recipes;
 use crate::recipes::retry::may_pass;
 use crate::requests::request;
 use crate::session::in_time;
-use crate::transport::decode;
 use crate::types::{Error, Health, Record, Result};
 
 /// How long a committed write may take to be applied.
@@ -98,23 +96,10 @@ impl<'a> Fence<'a> {
     }
 
     /// The offset of the first batch on a notification call.
-    async fn first_batch(&self, start_offset_exclusive: Option<i64>) -> Result<i64> {
+    async fn first_batch(&self, after: Option<i64>) -> Result<i64> {
         let (cluster, shard) = (&*self.recipes.cluster, self.shard_key().await?);
-
         let ask = |address| async move {
-            let first = async {
-                let mut call =
-                    cluster.pool.notifications(&address, shard.id, start_offset_exclusive).await?;
-                while let Some(message) = call.message().await? {
-                    // Newer servers confirm a resumed call with a batch that has no timestamp.
-                    let batch = decode::<NotificationBatch>(message)?;
-                    if batch.timestamp != 0 || start_offset_exclusive.is_none() {
-                        return Ok(batch.offset);
-                    }
-                }
-                Err(Error::unavailable("the server ended the call"))
-            };
-            in_time(&cluster.config, first).await
+            in_time(&cluster.config, direct::first_batch(cluster, (&address, shard), after)).await
         };
         on_leader(cluster, shard, cluster.config.request_timeout, ask).await
     }

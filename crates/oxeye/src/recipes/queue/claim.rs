@@ -35,7 +35,8 @@ pub(in crate::recipes) struct Claim {
 #[allow(clippy::large_enum_variant, reason = "a waiter has one at a time")]
 enum QueuePosition {
     First,
-    Behind(Record),
+    /// The claim just ahead, and whether there are entries far below it.
+    Behind(Record, bool),
     Missing,
 }
 
@@ -87,6 +88,7 @@ impl Claim {
         };
         match position? {
             QueuePosition::First => {
+                watcher.listen().await?;
                 let lease = session.lease().await?;
                 Ok(Some(Hold::new(
                     self.keep_alive.clone(),
@@ -96,7 +98,7 @@ impl Claim {
                     (notify, interest),
                 )))
             }
-            QueuePosition::Behind(_) => wait_for(&entry.withdraw()).await.map(|()| None),
+            QueuePosition::Behind(..) => wait_for(&entry.withdraw()).await.map(|()| None),
             QueuePosition::Missing => {
                 entry.doubt();
                 Err(removed(&self.queue, number))
@@ -125,18 +127,22 @@ impl Claim {
         number: u64,
         notify: &Arc<Notify>,
     ) -> Result<Option<QueuePosition>> {
-        let ahead = match look(&entry.attempt, number).await? {
-            QueuePosition::Behind(ahead) => ahead,
+        let (ahead, is_long) = match look(&entry.attempt, number).await? {
+            QueuePosition::Behind(ahead, is_long) => (ahead, is_long),
             position => return Ok(Some(position)),
         };
-        let _interest = entry.watcher.register(self.queue.number(&ahead.key)?, notify);
+        let awaited = self.queue.number(&ahead.key)?;
+        let _interest = entry.watcher.register(awaited, notify);
+        if is_long && self.waits {
+            entry.watcher.note_long_queue(awaited);
+        }
         // A guard that was dropped before this call must not make it fail.
         let is_leaving = |id| self.queue.recipes.attempts.is_leaving(id);
         let mut waits = self.waits || AttemptId::of(&ahead).is_some_and(is_leaving);
         while stands(&self.queue, &ahead).await? {
             *lock(&self.trouble) = None;
             if !waits {
-                return Ok(Some(QueuePosition::Behind(ahead)));
+                return Ok(Some(QueuePosition::Behind(ahead, is_long)));
             }
             if timeout(ORPHAN_CHECK, notify.notified()).await.is_ok() {
                 break;
@@ -170,7 +176,7 @@ async fn look(attempt: &Attempt, number: u64) -> Result<QueuePosition> {
         // The attempt's floor is above them. If this fails, the next claim does it.
         drop(requests.send(queue.delete(entry)).await);
     }
-    Ok(claims.pop().map_or(QueuePosition::First, QueuePosition::Behind))
+    Ok(claims.pop().map_or(QueuePosition::First, |ahead| QueuePosition::Behind(ahead, has_more)))
 }
 
 /// Whether `claim` is still there. It is deleted if it has outlived its session.

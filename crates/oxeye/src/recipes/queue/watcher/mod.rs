@@ -1,6 +1,10 @@
 //! One subscription for all of a client's claims in one queue, which wakes only those concerned.
+//! It is closed while they are all at a `distance` from the front.
+
+mod distance;
 
 use std::collections::BTreeMap;
+use std::convert::Infallible;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 
@@ -8,11 +12,14 @@ use oxeye_proto::latest;
 use tokio::sync::Notify;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
+use self::distance::Distance;
 use super::Queue;
 use crate::recipes::Recipes;
 use crate::recipes::hints::ChangeHints;
+use crate::recipes::retry::{may_pass, severity};
 use crate::runtime::lock;
 use crate::types::{Error, Event, Key, Result};
+use crate::watch::Notifications;
 
 /// A client's watchers, by their queue's prefix.
 #[derive(Default)]
@@ -22,7 +29,7 @@ pub(super) struct LockWatcher {
     recipes: Arc<Recipes>,
     prefix: Key,
     waiters: Arc<Waiters>,
-    /// Set when the subscription is open, and again when it fails.
+    /// Set while the subscription is open, and when it has failed.
     state: latest::Receiver<Option<Result<()>>>,
     _stop: DropGuard,
 }
@@ -32,15 +39,52 @@ struct Waiters {
     /// By an entry's number and a serial number.
     registered: Mutex<BTreeMap<(u64, u64), Arc<Notify>>>,
     serial: AtomicU64,
+    /// Whether even the first of them may be far back.
+    may_be_far: latest::Sender<bool>,
+}
+
+impl Waiters {
+    /// The lowest number that somebody waits on, and how many interests there are.
+    fn first(&self) -> (u64, usize) {
+        let registered = lock(&self.registered);
+        (registered.keys().next().map_or(0, |place| place.0), registered.len())
+    }
+
+    fn set_far(&self, may_be_far: bool) {
+        self.may_be_far.send_if_modified(|old| std::mem::replace(old, may_be_far) != may_be_far);
+    }
+
+    async fn until_far_is(&self, wanted: bool) {
+        self.may_be_far.subscribe().wait_for(|&may_be_far| may_be_far == wanted).await;
+    }
+
+    fn ring(&self, first: u64, last: u64) {
+        let range = (first, 0)..=(last, u64::MAX);
+        let due: Vec<_> =
+            lock(&self.registered).range(range).map(|(_, notify)| notify.clone()).collect();
+        due.iter().for_each(|notify| notify.notify_one());
+    }
 }
 
 impl LockWatcher {
     /// The queue's watcher, once its subscription is open.
     pub(super) async fn open(queue: &Queue) -> Result<Arc<Self>> {
         let watcher = Self::find_or_start(queue);
-        let mut state = watcher.state.clone();
-        let opened = state.find(Option::clone).await;
-        opened.unwrap_or_else(|| Err(queue.recipes.cluster.tasks.closed_error())).map(|()| watcher)
+        watcher.listen().await.map(|()| watcher)
+    }
+
+    /// Opens the subscription if it was closed for being far back.
+    pub(super) async fn listen(&self) -> Result<()> {
+        self.waiters.set_far(false);
+        let opened = self.state.clone().find(Option::clone).await;
+        opened.unwrap_or_else(|| Err(self.recipes.cluster.tasks.closed_error()))
+    }
+
+    /// Notes that there are many entries below `number`, for which somebody has registered.
+    pub(super) fn note_long_queue(&self, number: u64) {
+        if self.waiters.first().0 == number {
+            self.waiters.set_far(true);
+        }
     }
 
     fn find_or_start(queue: &Queue) -> Arc<Self> {
@@ -107,23 +151,64 @@ async fn keep_watch(
     queue: &Queue,
     waiters: &Waiters,
     report: &latest::Sender<Option<Result<()>>>,
-) -> Result<std::convert::Infallible> {
-    let mut hints = ChangeHints::new(queue.notifications().await?);
-    report.send_replace(Some(Ok(())));
+) -> Result<Infallible> {
+    let mut events = queue.notifications().await?;
+    let mut may_rest = true;
     loop {
-        let (first, last) = match hints.next().await? {
-            Some(Event::Created { .. }) => continue,
-            Some(Event::Modified { key, .. } | Event::Deleted { key, .. }) => {
-                match queue.layout.number(&key) {
-                    Some(number) => (number, number),
-                    None => continue,
-                }
-            }
-            Some(Event::RangeDeleted { .. } | Event::Gap { .. }) | None => (0, u64::MAX),
+        report.send_replace(Some(Ok(())));
+        let distance = tokio::select! {
+            biased;
+            failure = relay(queue, waiters, events) => return failure,
+            distance = until_far(queue, waiters), if may_rest => distance,
         };
-        let range = (first, 0)..=(last, u64::MAX);
-        let due: Vec<_> =
-            lock(&waiters.registered).range(range).map(|(_, notify)| notify.clone()).collect();
-        due.iter().for_each(|notify| notify.notify_one());
+        report.send_replace(None);
+        tokio::select! {
+            biased;
+            () = waiters.until_far_is(false) => {}
+            // What fails for good would fail again.
+            outcome = until_near(queue, waiters, distance) => {
+                may_rest = outcome.err().is_none_or(|error| may_pass(&error));
+            }
+        }
+        waiters.set_far(false);
+        events =
+            queue.recipes.cluster.retry_policy().run(severity, || queue.notifications()).await?;
+        waiters.ring(0, u64::MAX);
     }
+}
+
+async fn relay(queue: &Queue, waiters: &Waiters, events: Notifications) -> Result<Infallible> {
+    let mut hints = ChangeHints::new(events);
+    loop {
+        match hints.next().await? {
+            Some(Event::Created { .. }) => {}
+            Some(Event::Modified { key, .. } | Event::Deleted { key, .. }) => {
+                queue.layout.number(&key).into_iter().for_each(|it| waiters.ring(it, it));
+            }
+            Some(Event::RangeDeleted { .. } | Event::Gap { .. }) | None => {
+                waiters.ring(0, u64::MAX)
+            }
+        }
+    }
+}
+
+async fn until_far(queue: &Queue, waiters: &Waiters) -> Distance {
+    loop {
+        waiters.until_far_is(true).await;
+        // Every waiter reads the queue after a rest, so many need a long one for it to pay.
+        let (first, interests) = waiters.first();
+        match Distance::if_far(queue, first, interests).await {
+            Ok(Some(distance)) => return distance,
+            _ => waiters.set_far(false),
+        }
+    }
+}
+
+async fn until_near(queue: &Queue, waiters: &Waiters, distance: Distance) -> Result<()> {
+    let mut next = Some(distance);
+    while let Some(distance) = next {
+        distance.until_in_doubt(queue).await?;
+        next = Distance::if_far(queue, waiters.first().0, 0).await?;
+    }
+    Ok(())
 }
