@@ -10,8 +10,6 @@ mod process;
 mod report;
 mod suite;
 mod table;
-#[path = "../../oxeye-server/tests/server/wire.rs"]
-mod wire;
 
 use clap::{Parser, Subcommand};
 use tokio::runtime::Builder;

@@ -9,6 +9,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::FutureExt;
 use h2::client::{ResponseFuture, SendRequest};
+use http::HeaderMap;
 use oxeye_proto::frame;
 use oxeye_proto::messages::{
     GetRequest, GetResponse, ListResponse, NotificationBatch, NotificationsRequest, PutRequest,
@@ -17,6 +18,7 @@ use oxeye_proto::messages::{
 };
 use oxeye_proto::method::{NAMESPACE_HEADER, SHARD_HEADER};
 use prost::Message;
+use tokio::io::{AsyncRead, AsyncWrite};
 
 use crate::tasks::Tasks;
 use crate::wire::{self, Item, Reader, Writer};
@@ -35,6 +37,8 @@ pub struct RawCall<R> {
     writer: Writer,
     response: ResponseFuture,
     reader: Option<Reader>,
+    /// What the call has ended with, which [`next`](Self::next) finds out.
+    pub trailers: Option<HeaderMap>,
     reply: PhantomData<R>,
 }
 
@@ -46,16 +50,34 @@ impl RawClient {
         Ok(Self { authority: address.to_owned(), sender, _tasks: tasks })
     }
 
+    /// Speaks over `io`. A call takes in `window` bytes before it is read.
+    pub async fn over(
+        io: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+        window: u32,
+    ) -> io::Result<Self> {
+        let tasks = Tasks::default();
+        let sender = wire::handshake(io, window, &tasks).await?;
+        Ok(Self { authority: "127.0.0.1:6648".into(), sender, _tasks: tasks })
+    }
+
     /// Sends the headers of a call, with `metadata` among them.
     pub async fn open<R>(
         &self,
         method: Method,
         metadata: &[(&str, &str)],
     ) -> Result<RawCall<R>, End> {
-        let mut request =
-            http::Request::post(format!("http://{}{}", self.authority, method.path()))
-                .header("content-type", "application/grpc")
-                .header("te", "trailers");
+        self.open_path(method.path(), metadata).await
+    }
+
+    /// The same for the method with this `path`.
+    pub async fn open_path<R>(
+        &self,
+        path: &str,
+        metadata: &[(&str, &str)],
+    ) -> Result<RawCall<R>, End> {
+        let mut request = http::Request::post(format!("http://{}{path}", self.authority))
+            .header("content-type", "application/grpc")
+            .header("te", "trailers");
         for (name, value) in metadata {
             request = request.header(*name, *value);
         }
@@ -63,7 +85,8 @@ impl RawClient {
         let mut sender = self.sender.clone().ready().await.map_err(|_| End::Disconnected)?;
         let (response, stream) =
             sender.send_request(request, false).map_err(|_| End::Disconnected)?;
-        Ok(RawCall { writer: Writer::new(stream), response, reader: None, reply: PhantomData })
+        let writer = Writer::new(stream);
+        Ok(RawCall { writer, response, reader: None, trailers: None, reply: PhantomData })
     }
 
     /// Starts a call with its one request.
@@ -152,6 +175,11 @@ impl<R> RawCall<R> {
         poll_fn(|cx| self.writer.poll_ready(cx)).await;
     }
 
+    /// Queues any bytes at once, whatever the peer's window. If the call has ended, they are dropped.
+    pub fn send_bytes(&mut self, bytes: Bytes, is_last: bool) {
+        let _ = self.writer.stream.send_data(bytes, is_last);
+    }
+
     /// Says that no more messages follow.
     pub fn finish(&mut self) {
         self.writer.finish();
@@ -166,6 +194,11 @@ impl<R> RawCall<R> {
 impl<R: Message + Default> RawCall<R> {
     /// The next reply, or how the call ended. It is safe to drop this future.
     pub async fn next(&mut self) -> Result<R, End> {
+        self.next_as().await
+    }
+
+    /// The same, for a reply of another type.
+    pub async fn next_as<M: Message + Default>(&mut self) -> Result<M, End> {
         let item = match &mut self.reader {
             Some(reader) => poll_fn(|cx| reader.poll_next(cx)).await,
             None => match poll_fn(|cx| self.response.poll_unpin(cx)).await {
@@ -182,7 +215,10 @@ impl<R: Message + Default> RawCall<R> {
         match item {
             Item::Message(reply) => wire::decode(&reply)
                 .ok_or_else(|| End::Status(Status::new(Code::Internal, "undecodable reply"))),
-            Item::End(trailers) => Err(End::of(trailers.as_ref())),
+            Item::End(trailers) => {
+                self.trailers = trailers;
+                Err(End::of(self.trailers.as_ref()))
+            }
             Item::Reset(_) => Err(End::Reset),
         }
     }

@@ -11,6 +11,7 @@ use http::HeaderMap;
 use oxeye_proto::frame::{self, Deframer, HEADER};
 use oxeye_proto::method::MAX_MESSAGE_BYTES;
 use prost::Message;
+use tokio::io::{AsyncRead, AsyncWrite};
 
 use crate::Network;
 use crate::tasks::Spawner;
@@ -30,13 +31,22 @@ pub(crate) async fn dial(
     address: &str,
     spawner: &Spawner,
 ) -> io::Result<SendRequest<Bytes>> {
+    handshake(network.connect(address).await?, STREAM_WINDOW, spawner).await
+}
+
+/// The same over `io`, with this `window` for each stream.
+pub(crate) async fn handshake(
+    io: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    window: u32,
+    spawner: &Spawner,
+) -> io::Result<SendRequest<Bytes>> {
     let (sender, connection) = h2::client::Builder::new()
-        .initial_window_size(STREAM_WINDOW)
+        .initial_window_size(window)
         .initial_connection_window_size(CONNECTION_WINDOW)
         .max_concurrent_reset_streams(RESET_STREAMS)
         .reset_stream_duration(RESET_MEMORY)
         .max_local_error_reset_streams(None)
-        .handshake(network.connect(address).await?)
+        .handshake(io)
         .await
         .map_err(io::Error::other)?;
     spawner.spawn(connection);

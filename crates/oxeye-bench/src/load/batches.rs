@@ -4,12 +4,17 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use futures_util::future::try_join_all;
+use futures_util::stream;
 use oxeye_proto::hash::{HashRange, key_hash};
-use oxeye_proto::messages::{GetRequest, PutRequest, WriteRequest, WriteResponse};
+use oxeye_proto::messages::{GetRequest, PutRequest, ReadRequest, ReadResponse};
+use oxeye_proto::messages::{WriteRequest, WriteResponse};
+use oxeye_proto::method::Method;
+use tokio::sync::mpsc;
+use tonic::transport::{Channel, Endpoint};
 
+use super::tonic::call;
 use super::{BATCH, SHARDS, key};
 use crate::Result;
-use crate::wire::{Call, Wire};
 
 const VALUE_BYTES: usize = 64;
 /// Batches in flight on each shard.
@@ -23,33 +28,31 @@ pub(crate) enum Kind {
 }
 
 pub(crate) struct Load {
-    wire: Wire,
+    channel: Channel,
     /// Each shard's id and keys.
     shards: Vec<(i64, Vec<Bytes>)>,
 }
 
-pub(crate) async fn first_put(address: &str) -> Result<Wire> {
-    let wire = Wire::dial(address).await?;
-    let mut stream = wire.write_stream(0).await?;
-    stream.send(&puts([Bytes::from("first")].iter()));
-    acknowledged(&mut stream).await?;
-    Ok(wire)
+pub(crate) async fn first_put(address: &str) -> Result<Channel> {
+    let channel = Endpoint::from_shared(format!("http://{address}"))?.connect().await?;
+    write((&channel, 0), 1, [puts([Bytes::from("first")].iter())].into_iter()).await?;
+    Ok(channel)
 }
 
 impl Load {
-    pub(crate) fn new(wire: Wire, keys: u32) -> Self {
+    pub(crate) fn new(channel: Channel, keys: u32) -> Self {
         let shards = (0..SHARDS).map(|shard| {
             let all = (0..keys).map(|number| Bytes::from(key(number)));
             let range = HashRange::of_shard(shard, SHARDS);
             (shard.into(), all.filter(|key| range.contains(key_hash(key))).collect())
         });
-        Self { wire, shards: shards.collect() }
+        Self { channel, shards: shards.collect() }
     }
 
     /// Writes every key once.
     pub(crate) async fn fill(&self) -> Result<()> {
         let fills = self.shards.iter().map(|(shard, keys)| {
-            self.pipeline(*shard, keys.chunks(BATCH).map(|keys| puts(keys.iter())))
+            write((&self.channel, *shard), WINDOW, keys.chunks(BATCH).map(|keys| puts(keys.iter())))
         });
         try_join_all(fills).await.map(drop)
     }
@@ -60,7 +63,8 @@ impl Load {
         let turns = || std::iter::repeat(()).take_while(move |()| start.elapsed() < time);
         let loads = self.shards.iter().map(async |(shard, keys)| {
             if kind == Kind::Write {
-                return self.pipeline(*shard, turns().map(|()| puts(sample(keys, BATCH)))).await;
+                let requests = turns().map(|()| puts(sample(keys, BATCH)));
+                return write((&self.channel, *shard), WINDOW, requests).await;
             }
             let readers = (0..WINDOW).map(async |_| -> Result<usize> {
                 let mut done = 0;
@@ -77,39 +81,18 @@ impl Load {
     /// The median time of an operation with nothing else in flight.
     pub(crate) async fn lone(&self, kind: Kind) -> Result<Duration> {
         let (shard, keys) = &self.shards[0];
-        let (mut stream, mut times) = (self.wire.write_stream(*shard).await?, Vec::new());
-        for _ in 0..LONE_SAMPLES {
-            let start = Instant::now();
-            if kind == Kind::Write {
-                stream.send(&puts(sample(keys, 1)));
-                acknowledged(&mut stream).await?;
-            } else {
+        let mut starts = Vec::new();
+        let turns = std::iter::repeat_with(|| starts.push(Instant::now())).take(LONE_SAMPLES + 1);
+        if kind == Kind::Write {
+            write((&self.channel, *shard), 1, turns.map(|()| puts(sample(keys, 1)))).await?;
+        } else {
+            for () in turns {
                 self.gets(*shard, sample(keys, 1)).await?;
             }
-            times.push(start.elapsed());
         }
+        let mut times: Vec<_> = starts.windows(2).map(|pair| pair[1] - pair[0]).collect();
         times.sort();
         Ok(times[LONE_SAMPLES / 2])
-    }
-
-    async fn pipeline(
-        &self,
-        shard: i64,
-        requests: impl Iterator<Item = WriteRequest>,
-    ) -> Result<usize> {
-        let (mut stream, mut in_flight, mut done) = (self.wire.write_stream(shard).await?, 0, 0);
-        for request in requests {
-            stream.send(&request);
-            in_flight += 1;
-            if in_flight == WINDOW {
-                done += acknowledged(&mut stream).await?;
-                in_flight -= 1;
-            }
-        }
-        for _ in 0..in_flight {
-            done += acknowledged(&mut stream).await?;
-        }
-        Ok(done)
     }
 
     async fn gets(&self, shard: i64, keys: impl Iterator<Item = &Bytes>) -> Result<usize> {
@@ -118,7 +101,14 @@ impl Load {
             include_value: true,
             ..Default::default()
         };
-        let found = self.wire.read(shard, keys.map(get).collect()).await?;
+        let request =
+            stream::iter([ReadRequest { shard: Some(shard), gets: keys.map(get).collect() }]);
+        let mut replies =
+            call::<ReadResponse>((&self.channel, shard), Method::Read, request).await?;
+        let mut found = Vec::new();
+        while let Some(mut reply) = replies.message().await? {
+            found.append(&mut reply.gets);
+        }
         let is_whole = found.iter().all(|get| get.value().len() == VALUE_BYTES);
         if is_whole { Ok(found.len()) } else { Err("a get missed".into()) }
     }
@@ -137,8 +127,25 @@ fn puts<'a>(keys: impl Iterator<Item = &'a Bytes>) -> WriteRequest {
     WriteRequest { puts: keys.map(put).collect(), ..Default::default() }
 }
 
-async fn acknowledged(stream: &mut Call) -> Result<usize> {
-    let response: WriteResponse = stream.next().await?.ok_or("the write stream ended")?;
-    let is_whole = response.puts.iter().all(|put| put.version.is_some());
-    if is_whole { Ok(response.puts.len()) } else { Err("a put failed".into()) }
+/// Sends `requests` on one stream, with up to `window` of them unanswered, and counts the puts.
+async fn write(
+    shard: (&Channel, i64),
+    window: usize,
+    mut requests: impl Iterator<Item = WriteRequest>,
+) -> Result<usize> {
+    let (sender, mut receiver) = mpsc::channel(window);
+    let mut send =
+        |count| requests.by_ref().take(count).filter_map(|it| sender.try_send(it).ok()).count();
+    let (mut in_flight, mut done) = (send(window), 0);
+    let requests = stream::poll_fn(move |cx| receiver.poll_recv(cx));
+    let mut replies = call::<WriteResponse>(shard, Method::WriteStream, requests).await?;
+    while in_flight > 0 {
+        let reply = replies.message().await?.ok_or("the write stream ended")?;
+        if reply.puts.iter().any(|put| put.version.is_none()) {
+            return Err("a put failed".into());
+        }
+        done += reply.puts.len();
+        in_flight = in_flight - 1 + send(1);
+    }
+    Ok(done)
 }

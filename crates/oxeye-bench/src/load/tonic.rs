@@ -4,6 +4,7 @@ use std::fmt::Debug;
 use std::time::Instant;
 
 use bytes::Bytes;
+use futures_util::Stream;
 use http::uri::PathAndQuery;
 use oxeye_proto::hash::{HashRange, key_hash};
 use oxeye_proto::method::{Method, NAMESPACE_HEADER, SHARD_HEADER};
@@ -85,29 +86,30 @@ pub(crate) async fn run(
     measure(seconds).await
 }
 
-impl Shard {
-    async fn call<T: Message + Default + Debug + 'static>(
-        &self,
-        method: Method,
-        batches: impl futures_util::Stream<Item = Batch<T>> + Send + 'static,
-    ) -> Result<Streaming<Replies>> {
-        let mut request = Request::new(batches);
-        if method == Method::WriteStream {
-            request.metadata_mut().insert(SHARD_HEADER, self.id.into());
-            request.metadata_mut().insert(NAMESPACE_HEADER, "default".parse()?);
-        }
-        let mut grpc = Grpc::new(self.channel.clone());
-        grpc.ready().await?;
-        let path = PathAndQuery::from_static(method.path());
-        Ok(grpc.streaming(request, path, ProstCodec::default()).await?.into_inner())
+/// Returns when the response's headers come, which can be only with its first message.
+pub(super) async fn call<R: Message + Default + 'static>(
+    (channel, shard): (&Channel, i64),
+    method: Method,
+    requests: impl Stream<Item: Message + 'static> + Send + 'static,
+) -> Result<Streaming<R>> {
+    let mut request = Request::new(requests);
+    if method == Method::WriteStream {
+        request.metadata_mut().insert(SHARD_HEADER, shard.into());
+        request.metadata_mut().insert(NAMESPACE_HEADER, "default".parse()?);
     }
+    let mut grpc = Grpc::new(channel.clone());
+    grpc.ready().await?;
+    let path = PathAndQuery::from_static(method.path());
+    Ok(grpc.streaming(request, path, ProstCodec::default()).await?.into_inner())
+}
 
+impl Shard {
     async fn read(&self, batches: impl Iterator<Item = Vec<Bytes>>) -> Result<()> {
         for keys in batches {
             let start = Instant::now();
             let operations = keys.into_iter().map(|key| Get { key, include_value: true }).collect();
             let batch = futures_util::stream::iter([Batch { shard: Some(self.id), operations }]);
-            let mut replies = self.call(Method::Read, batch).await?;
+            let mut replies = call((&self.channel, self.id), Method::Read, batch).await?;
             while let Some(replies) = replies.message().await? {
                 count_replies(&replies, start)?;
             }
@@ -127,7 +129,7 @@ impl Shard {
         // The call has no headers before its first reply.
         let mut sent = send_next();
         let requests = futures_util::stream::poll_fn(move |cx| receiver.poll_recv(cx));
-        let mut replies = self.call(Method::WriteStream, requests).await?;
+        let mut replies = call((&self.channel, self.id), Method::WriteStream, requests).await?;
         while let Some(start) = sent {
             count_replies(&replies.message().await?.ok_or("the write stream ended")?, start)?;
             sent = send_next();

@@ -3,13 +3,14 @@
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+use tonic::transport::Channel;
+
 use super::{OURS, Options, Part};
 use crate::Result;
 use crate::load::SHARDS;
 use crate::load::batches::{Kind, Load, first_put};
 use crate::process::{Program, Server};
 use crate::table::Table;
-use crate::wire::Wire;
 
 pub(super) struct Servers<'a> {
     options: &'a Options,
@@ -46,11 +47,11 @@ impl<'a> Servers<'a> {
 }
 
 /// Also returns the milliseconds until the server has acknowledged a put.
-async fn start(program: &Program, directory: &Path) -> Result<(Server, Wire, f64)> {
+async fn start(program: &Program, directory: &Path) -> Result<(Server, Channel, f64)> {
     let started = Instant::now();
     let server = program.serve(SHARDS, directory)?;
-    let wire = first_put(&server.address).await?;
-    Ok((server, wire, started.elapsed().as_secs_f64() * 1e3))
+    let channel = first_put(&server.address).await?;
+    Ok((server, channel, started.elapsed().as_secs_f64() * 1e3))
 }
 
 async fn measure(
@@ -61,8 +62,8 @@ async fn measure(
 ) -> Result<()> {
     eprintln!("  {}: serving {keys} keys", program.name);
     let directory = crate::process::data_directory()?;
-    let (server, wire, start_up) = start(program, directory.path()).await?;
-    let load = Load::new(wire, keys);
+    let (server, channel, start_up) = start(program, directory.path()).await?;
+    let load = Load::new(channel, keys);
     load.fill().await?;
     for (kind, name) in [(Kind::Write, "writes"), (Kind::Read, "reads")] {
         load.saturate(kind, time / 5).await?;

@@ -29,7 +29,7 @@ async fn a_message_past_the_limit_is_refused_from_its_header() {
         ([1, 0, 0, 0, 9], Code::Unimplemented, "compressed"),
     ] {
         let mut call = wire.open(Method::Write, &[]).await.unwrap();
-        call.requests.send_data(bytes(header), false).unwrap();
+        call.raw.send_bytes(bytes(header), false);
         let status = call.error().await.unwrap();
         assert!(status.code() == code && status.message().contains(cause), "{status:?}");
     }
@@ -143,6 +143,6 @@ async fn a_write_stream_whose_replies_are_not_read_stops_being_read() {
     (0..1500).for_each(|_| writes.send(&puts([echoed.clone()])));
     tokio::time::sleep(std::time::Duration::from_secs(1)).await;
     assert!((100..200).contains(&metric(&server, "oxeye_server_writes_total")));
-    writes.requests.send_data(Bytes::new(), true).unwrap();
+    writes.raw.send_bytes(Bytes::new(), true);
     assert_eq!(writes.rest::<WriteResponse>().await.unwrap().len(), 1500);
 }

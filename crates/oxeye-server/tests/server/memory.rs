@@ -79,7 +79,7 @@ async fn large_requests_wait_their_turn_and_one_that_stalls_gives_way() {
     let (_server, wire) = with_large_value().await;
     let request = puts([put("written", vec![0; LARGE])]);
     let mut stalled = wire.open(Method::Write, &[]).await.unwrap();
-    stalled.requests.send_data(frame::encode(&request).slice(..1000), false).unwrap();
+    stalled.raw.send_bytes(frame::encode(&request).slice(..1000), false);
     sleep(Duration::from_secs(1)).await;
     let mut waiting = join_all((0..8).map(|_| wire.start(Method::Write, &request))).await;
     assert!(waiting[0].as_mut().unwrap().is_quiet().await);
@@ -97,7 +97,7 @@ async fn waiting_for_memory_is_bounded_in_bytes_and_time() {
     for _ in 0..20 {
         let mut call = wire.open(Method::Write, &[]).await.unwrap();
         let start = [&[0, 0, 0x30, 0, 0][..], &[0; 200_000]].concat();
-        call.requests.send_data(start.into(), false).unwrap();
+        call.raw.send_bytes(start.into(), false);
         sleep(Duration::from_millis(1)).await;
         calls.push(call);
     }
@@ -192,7 +192,7 @@ async fn small_requests_are_bounded_too_and_tiny_ones_still_go_on() {
     let mut stalled = Vec::new();
     for _ in 0..6 {
         let mut call = wire.open(Method::Write, &[]).await.unwrap();
-        call.requests.send_data(frame::encode(&request).slice(..1000), false).unwrap();
+        call.raw.send_bytes(frame::encode(&request).slice(..1000), false);
         stalled.push(call);
     }
     sleep(Duration::from_secs(1)).await;

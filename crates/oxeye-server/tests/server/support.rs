@@ -130,6 +130,20 @@ pub(crate) fn keys_of(batch: &NotificationBatch) -> Vec<Bytes> {
 }
 
 impl Wire {
+    pub(crate) async fn write_stream(&self, shard: i64) -> Result<Call, Status> {
+        let headers = [("shard-id", &*shard.to_string()), ("namespace", "default")];
+        self.open(Method::WriteStream, &headers).await
+    }
+
+    pub(crate) async fn read(
+        &self,
+        shard: i64,
+        gets: Vec<GetRequest>,
+    ) -> Result<Vec<GetResponse>, Status> {
+        let mut call = self.start(Method::Read, &ReadRequest { shard: Some(shard), gets }).await?;
+        Ok(call.rest::<ReadResponse>().await?.into_iter().flat_map(|chunk| chunk.gets).collect())
+    }
+
     pub(crate) async fn unary<M: Message + Default>(
         &self,
         method: Method,
@@ -201,6 +215,15 @@ impl Wire {
 }
 
 impl Call {
+    /// Every message up to the end of the call.
+    pub(crate) async fn rest<M: Message + Default>(&mut self) -> Result<Vec<M>, Status> {
+        let mut messages = Vec::new();
+        while let Some(message) = self.next().await? {
+            messages.push(message);
+        }
+        Ok(messages)
+    }
+
     pub(crate) async fn message<M: Message + Default>(&mut self) -> M {
         self.next().await.unwrap().expect("the call has ended")
     }

@@ -81,7 +81,7 @@ async fn extreme_overrides_and_broken_messages_do_no_harm() {
     .await;
     for garbage in [&b"\0\0\0\0\x02\x12\x7F"[..], b"\0\0\0\0\x09cut", b"\0\0", b""] {
         let mut call = wire.open(Method::Write, &[]).await.unwrap();
-        call.requests.send_data(bytes(garbage), true).unwrap();
+        call.raw.send_bytes(bytes(garbage), true);
         assert_eq!(call.error().await.unwrap().code(), Code::Internal);
     }
     assert_eq!(wire.put(put("a", "")).await.version_id, 0);
