@@ -7,7 +7,6 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use oxeye_proto::internal;
 use tokio::sync::Notify;
 use tokio::time::sleep;
 
@@ -31,17 +30,14 @@ pub(super) async fn run(recipes: Arc<Recipes>, session: Session, unanswered: Arc
     let sweeper = Sweeper { recipes: &recipes, session: &session };
     let mut has_links = true;
     loop {
-        let has_cause = tokio::select! {
+        tokio::select! {
             biased;
             _ = session.lost() => break,
-            () = unanswered.notified() => {
-                quick = QUICK_SWEEPS;
-                true
-            }
-            _ = recoveries.changed() => true,
-            () = sleep(if quick > 0 { QUICK_INTERVAL } else { INTERVAL }) => quick > 0,
-        };
-        match sweeper.sweep(has_links, has_cause).await {
+            () = unanswered.notified() => quick = QUICK_SWEEPS,
+            _ = recoveries.changed() => {}
+            () = sleep(if quick > 0 { QUICK_INTERVAL } else { INTERVAL }) => {}
+        }
+        match sweeper.sweep(has_links).await {
             Ok(by_links) => (has_links, quick) = (by_links, quick.saturating_sub(1)),
             Err(error) => {
                 tracing::debug!(%error, "cannot look for stray claims");
@@ -50,7 +46,7 @@ pub(super) async fn run(recipes: Arc<Recipes>, session: Session, unanswered: Arc
         }
     }
     // A rewound or restored shard may have given the id to another client, who keeps it alive.
-    let _ = recipes.cluster.retry_policy().run(severity, || sweeper.sweep(has_links, true)).await;
+    let _ = recipes.cluster.retry_policy().run(severity, || sweeper.sweep(has_links)).await;
 }
 
 struct Sweeper<'a> {
@@ -61,10 +57,10 @@ struct Sweeper<'a> {
 impl Sweeper<'_> {
     /// Returns whether the session's links can be listed, which costs the same for any number of
     /// locks. Where they cannot, it scans all the shard's entries.
-    async fn sweep(&self, has_links: bool, has_cause: bool) -> Result<bool> {
+    async fn sweep(&self, has_links: bool) -> Result<bool> {
         if has_links && self.session.shows_internal_keys() {
-            match self.linked_keys(has_cause).await {
-                Ok(Some(keys)) => {
+            match self.linked_keys().await {
+                Ok(keys) => {
                     for key in keys {
                         let Some(queue) = self.queue_of(&key) else { continue };
                         if let Some(entry) = queue.get(key).await? {
@@ -74,7 +70,7 @@ impl Sweeper<'_> {
                     return Ok(true);
                 }
                 Err(error) if may_pass(&error) => return Err(error),
-                _ => {}
+                Err(_) => {}
             }
         }
         let scan = self.on_shard(ALL_ENTRIES.0.into(), ALL_ENTRIES.1.into());
@@ -85,20 +81,13 @@ impl Sweeper<'_> {
         Ok(false)
     }
 
-    /// It is `None` if lists hide internal keys, which is only asked when a stray is likely.
-    async fn linked_keys(&self, has_cause: bool) -> Result<Option<Vec<Key>>> {
-        let list = |(start, end): (Vec<u8>, Vec<u8>)| {
-            let scan =
-                request::Scan { internal_keys: true, ..self.on_shard(start.into(), end.into()) };
-            self.recipes.requests.collect::<Key>(scan)
-        };
+    /// It fails if lists hide internal keys.
+    async fn linked_keys(&self) -> Result<Vec<Key>> {
         let links = Links::of(self.session.id());
-        let found = list(links.range(ROOT.as_bytes())).await?;
-        let term = (internal::TERM.to_vec(), [internal::TERM, b"\0"].concat());
-        if found.is_empty() && has_cause && list(term).await?.is_empty() {
-            return Ok(None);
-        }
-        Ok(Some(found.iter().filter_map(|link| links.target(link)).map(Key::from).collect()))
+        let (start, end) = links.range(ROOT.as_bytes());
+        let list = request::Scan { internal_keys: true, ..self.on_shard(start.into(), end.into()) };
+        let found = self.recipes.requests.collect::<Key>(list).await?;
+        Ok(found.iter().filter_map(|link| links.target(link)).map(Key::from).collect())
     }
 
     /// After a split, a link need not be on its record's shard.
