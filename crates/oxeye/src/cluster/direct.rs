@@ -1,12 +1,14 @@
 //! Small reads of one shard that travel by themselves, past the batches of users' gets.
 
+use std::sync::Arc;
+
 use bytes::Bytes;
 use oxeye_proto::internal;
 use oxeye_proto::messages::{GetRequest, GetResponse, ListResponse, NotificationBatch, Status};
 use oxeye_proto::method::Method;
 
 use crate::cluster::{Cluster, ShardKey, on_leader};
-use crate::transport::{Address, decode, exact, is_found};
+use crate::transport::{Address, Pool, decode, exact, is_found};
 use crate::types::{Error, ErrorKind, Result};
 
 /// A reply for each get. Its status is either that it was found or that it was not.
@@ -43,11 +45,12 @@ pub(crate) async fn is_oxeye(cluster: &Cluster, shard: ShardKey) -> Result<bool>
 /// The offset of the first batch `after` an offset, whenever that comes. Without one, it is the
 /// shard's present offset.
 pub(crate) async fn first_batch(
-    cluster: &Cluster,
-    (address, shard): (&Address, ShardKey),
+    pool: &Arc<Pool>,
+    node: &Address,
+    shard: i64,
     after: Option<i64>,
 ) -> Result<i64> {
-    let mut call = cluster.pool.notifications(address, shard.id, after).await?;
+    let mut call = pool.notifications(node, shard, after).await?;
     while let Some(message) = call.message().await? {
         // Newer servers confirm a resumed call with a batch that has no timestamp.
         let batch = decode::<NotificationBatch>(message)?;

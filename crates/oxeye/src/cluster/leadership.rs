@@ -8,14 +8,14 @@ use std::time::Duration;
 
 use futures_util::future::{join_all, select_ok};
 use oxeye_proto::internal;
-use oxeye_proto::messages::NotificationBatch;
 use oxeye_proto::refusal::Reason;
 use tokio::time::sleep;
 
+use super::direct::first_batch;
 use super::succession::Dispute;
 use super::{Router, ShardKey, ShardMap};
 use crate::runtime::{RetryPolicy, within};
-use crate::transport::{Address, decode, exact};
+use crate::transport::{Address, exact};
 use crate::types::{Error, Result};
 
 /// How long a node that may be the new leader has to answer.
@@ -102,21 +102,9 @@ impl Router {
             return rank(ours.1, theirs.1, Rank::Same);
         }
         // Ours is read last, so that writes in between cannot make a node seem ahead of itself.
-        let Ok(their_offset) = self.commit_offset(theirs.0, shard).await else {
-            return Rank::Unknown;
-        };
-        let our_offset = self.commit_offset(ours.0, shard).await;
-        our_offset.map_or(Rank::Unknown, |ours| rank(ours, their_offset, Rank::Unknown))
-    }
-
-    /// A new notification call names it in its first message.
-    async fn commit_offset(&self, node: &Address, shard: i64) -> Result<i64> {
-        within(ANSWER_TIMEOUT, async {
-            let mut call = self.pool.notifications(node, shard, None).await?;
-            let first = call.message().await?.ok_or_else(|| Error::unavailable("no message"))?;
-            Ok(decode::<NotificationBatch>(first)?.offset)
-        })
-        .await
+        let offset = |node| within(ANSWER_TIMEOUT, first_batch(&self.pool, node, shard, None));
+        let Ok(their_offset) = offset(theirs.0).await else { return Rank::Unknown };
+        offset(ours.0).await.map_or(Rank::Unknown, |ours| rank(ours, their_offset, Rank::Unknown))
     }
 
     /// Whether `node` commits an empty write, which only the real leader can. It is `None` if the

@@ -99,7 +99,8 @@ impl<'a> Fence<'a> {
     async fn first_batch(&self, after: Option<i64>) -> Result<i64> {
         let (cluster, shard) = (&*self.recipes.cluster, self.shard_key().await?);
         let ask = |address| async move {
-            in_time(&cluster.config, direct::first_batch(cluster, (&address, shard), after)).await
+            in_time(&cluster.config, direct::first_batch(&cluster.pool, &address, shard.id, after))
+                .await
         };
         on_leader(cluster, shard, cluster.config.request_timeout, ask).await
     }

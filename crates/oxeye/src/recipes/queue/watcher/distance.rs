@@ -55,7 +55,7 @@ impl Distance {
         let (cluster, writes) = (&*queue.recipes.cluster, self.sessions - MARGIN);
         let after = Some(self.offset + writes as i64 - 1);
         let call = |address| async move {
-            direct::first_batch(cluster, (&address, self.shard), after).await
+            direct::first_batch(&cluster.pool, &address, self.shard.id, after).await
         };
         let alarm = on_leader(cluster, self.shard, ORPHAN_CHECK * 2, call);
         if let Ok(rung) = timeout(ORPHAN_CHECK, alarm).await {
