@@ -95,16 +95,13 @@ impl Cluster {
         &self,
         work: impl Future<Output = Result<T>>,
     ) -> impl Future<Output = Result<T>> {
-        // Each future around it would double its size, and with that the stack of a debug build.
-        let work = Box::pin(work);
-        let unless_closed = async {
+        self.tasks.enter(async {
             tokio::select! {
                 biased;
                 () = self.tasks.stop.cancelled() => Err(self.tasks.closed_error()),
                 result = work => result,
             }
-        };
-        self.tasks.enter(unless_closed)
+        })
     }
 
     /// The shards, once they are known.
