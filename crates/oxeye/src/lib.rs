@@ -29,7 +29,6 @@
 //! | `tls` | on | TLS, with rustls |
 //! | `json` | off | Typed values, with serde |
 //! | `serde` | off | `Serialize` and `Deserialize` for events, records and cursors |
-//! | `metrics` | off | Metrics, as plain totals |
 //! | `otel` | off | Metrics, with OpenTelemetry |
 
 // The layers. `docs/architecture.md` has their order, in which none imports a higher one.

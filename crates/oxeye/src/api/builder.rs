@@ -263,9 +263,7 @@ impl ClientBuilder {
         self
     }
 
-    /// Keeps totals of the metrics for [`Client::metrics`], without OpenTelemetry. Needs the
-    /// `metrics` feature.
-    #[cfg(feature = "metrics")]
+    /// Keeps totals of the metrics for [`Client::metrics`], without OpenTelemetry.
     pub fn collect_metrics(mut self) -> Self {
         self.config.collects_metrics = true;
         self
