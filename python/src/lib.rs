@@ -16,7 +16,7 @@ use pyo3::prelude::*;
 #[pymodule(gil_used = true)]
 mod _native {
     #[pymodule_export]
-    use super::bridge::{Bell, Logs, Operation};
+    use super::bridge::{Awaited, Bell, Logs};
     #[pymodule_export]
     use super::client::{
         AsyncClient, AsyncLease, AsyncSession, Client, Delete, Lease, Put, Session,

@@ -19,15 +19,20 @@ pytest_plugins = ["pytester"]
 
 
 @pytest.fixture
-def address(tmp_path: Path) -> Iterator[str]:
-    """An empty server with three shards."""
+def shards() -> int:
+    return 3
+
+
+@pytest.fixture
+def address(tmp_path: Path, shards: int) -> Iterator[str]:
+    """An empty server."""
     if not (binary := os.environ.get("OXIA_BIN")):
-        with oxeye.Server(shards=3) as server:
+        with oxeye.Server(shards=shards) as server:
             yield server.address
         return
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    command = [binary, "standalone", "-p", address, "-m", "127.0.0.1:0", "-s", "3"]
+    command = [binary, "standalone", "-p", address, "-m", "127.0.0.1:0", "-s", str(shards)]
     with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.DEVNULL) as real:
         try:
             with oxeye.Client(address, lazy=True) as client:

@@ -188,8 +188,7 @@ def test_warnings_reach_logging(proxy: oxeye.Proxy, caplog: pytest.LogCaptureFix
     with oxeye.Client(proxy.address, session_timeout=2) as client:
         session = client.session("/a")
         with proxy.calls().mute():
-            session.lost()
-    eventually(lambda: f"lost a session shard={session.shard}" in caplog.text)
+            eventually(lambda: f"lost a session shard={session.shard}" in caplog.text)
     assert {(record.name, record.levelname) for record in caplog.records} == {("oxeye", "WARNING")}
 
 

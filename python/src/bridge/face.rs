@@ -11,7 +11,7 @@ use pyo3::types::PyType;
 use tokio_util::sync::CancellationToken;
 
 use super::interpreter::{call, package};
-use super::{Operation, Runtime};
+use super::{Awaited, Operation, Runtime};
 use crate::convert::{Failure, Result, ToPython, caught};
 
 /// What a method returns: its result on the blocking face, and a coroutine on the other.
@@ -127,12 +127,26 @@ impl<T> Owned<T> {
         R: ToPython,
         F: Future<Output = Result<R>> + Send + 'static,
     {
+        self.start(py, false, work)
+    }
+
+    /// Like [`run`](Self::run). If it `is_read` from a stream, only the task that awaits polls it.
+    pub(crate) fn start<'py, R, F>(
+        &self,
+        py: Python<'py>,
+        is_read: bool,
+        work: impl FnOnce(Arc<T>, Face) -> F,
+    ) -> Outcome<'py>
+    where
+        R: ToPython,
+        F: Future<Output = Result<R>> + Send + 'static,
+    {
         let face = self.face.clone();
         // The operation keeps the client open.
         let work = work(self.get()?.clone(), face.clone()).inspect(move |_| drop(face));
         let operation = Operation::new(self.face.runtime(), work);
         match self.face.is_async() {
-            true => package!(py, "_asyncio.call").call1((operation,)),
+            true => package!(py, "_asyncio.call").call1((Awaited::new(operation, is_read),)),
             false => operation.wait(py),
         }
     }

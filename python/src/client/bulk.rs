@@ -11,10 +11,10 @@ use crate::convert::{Result, ToPython};
 /// Goes on past a failure, so that the caller learns what became of every item.
 pub(super) async fn all<R, T>(client: oxeye::Client, requests: Vec<R>) -> Result<Results<T>>
 where
-    R: Request<Builder: IntoFuture<Output = oxeye::Result<T>>>,
+    R: Request<Builder: oxeye::Operation<Output = T>> + Send,
 {
-    let builders = requests.into_iter().map(|request| client.execute(request).into_future());
-    Ok(Results(futures_util::stream::iter(builders).buffered(10000).collect().await))
+    let builders = requests.into_iter().map(|request| client.execute(request));
+    Ok(Results(client.bulk(builders).collect().await))
 }
 
 pub(super) struct Results<T>(Vec<oxeye::Result<T>>);

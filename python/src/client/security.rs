@@ -1,6 +1,6 @@
 //! TLS and tokens.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use oxeye::Token;
 use pyo3::prelude::*;
@@ -9,7 +9,7 @@ use tokio::sync::{mpsc, oneshot};
 use tokio_util::sync::CancellationToken;
 
 use crate::bridge::interpreter::{call, package};
-use crate::bridge::{Operation, Outcome, Runtime};
+use crate::bridge::{Operation, Outcome, Runtime, lock};
 use crate::convert::arguments::{Argument, callable, pair, path, text, value, wrong_type};
 use crate::convert::{Keywords, Options, Result};
 
@@ -103,7 +103,7 @@ impl TokenRequests {
         let current = self.current.clone();
         let next = async move {
             let request = closed.run_until_cancelled(receiver.lock().await.recv()).await.flatten();
-            let mut current = current.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut current = lock(&current);
             *current = request;
             Ok(current.is_some())
         };
@@ -122,7 +122,7 @@ impl TokenRequests {
 
 impl TokenRequests {
     fn reply(&self, answer: std::result::Result<String, String>) {
-        if let Some(request) = self.current.lock().unwrap_or_else(PoisonError::into_inner).take() {
+        if let Some(request) = lock(&self.current).take() {
             let _ = request.send(answer);
         }
     }

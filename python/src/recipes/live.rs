@@ -4,14 +4,14 @@
 //! reader's thread.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use oxeye::{ErrorKind, Key, LiveEvent, Record, StatusWatch};
 use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
 
 use crate::bridge::interpreter::call;
-use crate::bridge::{Close, Face, Outcome, Owned, faces};
+use crate::bridge::{Close, Face, Outcome, Owned, faces, lock};
 use crate::convert::arguments::{self, Argument};
 use crate::convert::{Failure, Result, ToPython, object, shown, unknown};
 use crate::streams::{BaseStream, summary};
@@ -77,7 +77,7 @@ impl Live {
 
     /// No Python code may run while it is held, not even a destructor.
     fn cache(&self) -> MutexGuard<'_, Cache> {
-        self.cache.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.cache)
     }
 
     fn record(&self, key: &Key) -> Result<Option<Arc<Record>>> {

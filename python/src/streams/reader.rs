@@ -106,7 +106,7 @@ pub(super) fn read<'py, S: Source, T: ToPython + Send>(
         Wait::Iteration => (true, None),
         Wait::Call { timeout } => (false, arguments::timeout(timeout)?),
     };
-    source.run(py, |it, face| async move {
+    source.start(py, true, |it, face| async move {
         let reader = it.reader();
         reader.take_turns().await;
         within(limit, "nothing came", reader.read(poll)).await??.ok_or_else(|| {

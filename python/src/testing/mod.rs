@@ -6,10 +6,11 @@ mod server;
 pub(crate) use proxy::{Calls, Fault, Proxy};
 pub(crate) use server::Server;
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use oxeye::ErrorKind;
 
+use crate::bridge::lock;
 use crate::convert::{Failure, Result};
 
 /// A server or a proxy, until it is closed.
@@ -24,12 +25,12 @@ impl<T> Running<T> {
     }
 
     fn with<R>(&self, action: impl FnOnce(&T) -> R) -> Result<R> {
-        let value = self.value.lock().unwrap_or_else(PoisonError::into_inner);
+        let value = lock(&self.value);
         value.as_ref().map(action).ok_or_else(|| Failure::new(ErrorKind::Closed, "it is closed"))
     }
 
     fn take(&self) -> Option<T> {
-        self.value.lock().unwrap_or_else(PoisonError::into_inner).take()
+        lock(&self.value).take()
     }
 
     fn describe(&self) -> String {
