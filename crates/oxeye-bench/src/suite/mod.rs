@@ -1,6 +1,7 @@
 //! The whole benchmark. Every round measures everything once, so rivals are interleaved.
 
 mod client;
+mod python;
 mod server;
 mod variants;
 
@@ -27,6 +28,12 @@ pub(crate) struct Options {
     /// The `oxeye` program, to measure its `perf` too
     #[arg(long, value_name = "PATH")]
     cli: Option<String>,
+    /// A Python interpreter that has oxeye installed, to measure the package
+    #[arg(long, value_name = "PATH")]
+    python: Option<String>,
+    /// The load program of a Python client to compare it with
+    #[arg(long, value_name = "NAME=COMMAND", value_parser = peer, requires = "python")]
+    python_peer: Option<Program>,
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..=99))]
     rounds: u32,
     /// How long each load is measured, after its warm-up
@@ -53,6 +60,8 @@ enum Part {
     Renewals,
     Scaling,
     Server,
+    Python,
+    PythonMemory,
 }
 
 impl Options {
@@ -81,14 +90,17 @@ pub(crate) async fn run(options: Options) -> Result<()> {
     crate::process::pin_to_client_core()?;
     let mut clients = [Runtime::Default, Runtime::OneThread].map(|it| Clients::new(&options, it));
     let (mut variants, mut servers) = (Variants::new(&options), server::Servers::new(&options));
+    let mut python = python::Python::new(&options);
     for round in 1..=options.rounds {
         eprintln!("round {round} of {}", options.rounds);
         clients.iter_mut().try_for_each(Clients::round)?;
         variants.round()?;
         servers.round().await?;
+        python.round()?;
     }
     clients.into_iter().try_for_each(Clients::finish)?;
     variants.finish();
     servers.finish();
+    python.finish();
     Ok(())
 }
