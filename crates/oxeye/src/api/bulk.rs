@@ -172,6 +172,13 @@ impl<'a, T: Send + 'a> IntoFuture for Bulk<'a, T> {
     }
 }
 
+/// The newest go first, so that no write is sent behind one that was withdrawn.
+impl<T> Drop for Bulk<'_, T> {
+    fn drop(&mut self) {
+        while self.started.pop_back().is_some() {}
+    }
+}
+
 impl<T> fmt::Debug for Bulk<'_, T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Bulk").field("started", &self.started.len()).finish_non_exhaustive()

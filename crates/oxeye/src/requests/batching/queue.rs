@@ -168,6 +168,12 @@ impl<J: Job> Queue<J> {
         self.jobs.front_mut()
     }
 
+    /// The job that [`front`](Self::front) found. Asking that again could give the next one, since
+    /// another thread can withdraw a job at any time.
+    pub(crate) fn found(&mut self) -> Option<&mut J> {
+        self.jobs.front_mut()
+    }
+
     /// Takes the job that [`front`](Self::front) found, if it fits.
     #[inline]
     pub(crate) fn pop_if(&mut self, fits: impl FnOnce(&J) -> bool) -> Option<J> {

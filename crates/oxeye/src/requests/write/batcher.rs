@@ -207,7 +207,7 @@ impl Batcher {
         job.put_options()?;
         let (cluster, shard) = (self.queue.cluster.clone(), self.queue.resolver.shard);
         let WriteJob { key, operation: Operation::Put { options: Some(options), .. }, .. } =
-            self.queue.front()?
+            self.queue.found()?
         else {
             return None;
         };
@@ -239,7 +239,7 @@ impl Batcher {
         let (mut batch, limits) =
             (Batch::default(), (self.queue.cluster.config.batch_operations, self.batch_bytes));
         while self.need().is_none()
-            && let Some(job) = self.queue.front()
+            && let Some(job) = self.queue.found()
         {
             if job.len() > 1 && (job.withdrawn() > 0 || job.size() > limits.1) {
                 self.queue.take_front_apart();
@@ -312,7 +312,7 @@ impl Batcher {
 
     fn read_highest(&mut self) -> Option<BoxFuture<Done>> {
         let (cluster, shard) = (self.queue.cluster.clone(), self.queue.resolver.shard);
-        let prefix = self.queue.front()?.key.clone();
+        let prefix = self.queue.found()?.key.clone();
         let gets = self.sequences.reads(&prefix);
         Some(Box::pin(async move {
             let replies = direct::read(&cluster, shard, gets).await;
