@@ -13,6 +13,7 @@ mod prefixes;
 mod queue_faults;
 mod queues;
 mod real_cluster;
+mod real_work;
 mod registrations;
 mod shared;
 #[path = "../support/mod.rs"]

@@ -60,6 +60,11 @@ impl Fault {
         matches!(self, Self::DenyKeys | Self::HideKeys)
     }
 
+    /// Whether it can neither fail a request nor end a session.
+    pub(crate) fn is_harmless(self) -> bool {
+        matches!(self, Self::ControlEntry | Self::Trim) || self.withholds_keys()
+    }
+
     fn breaks_history(self) -> bool {
         matches!(self, Self::Trim | Self::BusySplit | Self::IdleSplit | Self::Wipe | Self::Restore)
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use futures_util::future::{join, join_all};
-use oxeye::{Client, Error, ErrorKind, LockGuard};
+use oxeye::{Client, ErrorKind, LockGuard};
 use tokio::time::{sleep, timeout};
 
 use crate::faults::Fault;
@@ -68,7 +68,7 @@ impl Rivalry<'_> {
                 world.note(format_args!("rival {number} lets go; lost: {}", guard.is_lost()));
                 if guard.is_lost() {
                     world.count("lost locks");
-                    self.check_cause(&guard.lost().await);
+                    self.world.check_failure(&guard.lost().await);
                 }
             }
             loop {
@@ -105,30 +105,7 @@ impl Rivalry<'_> {
             },
             _ => Ok(Some(client.lock(NAME).await.unwrap())),
         };
-        tried.inspect_err(|error| self.check_cause(error)).ok().flatten()
-    }
-
-    /// Checks that a fault explains a failed attempt or a loss.
-    fn check_cause(&self, error: &Error) {
-        use ErrorKind::{
-            LockLost, OutcomeUnknown, SessionLost, ShardNotFound, Timeout, Unavailable,
-        };
-        self.world.note(format_args!("{error:?}"));
-        let has_been = |is_cause: fn(Change) -> bool| {
-            self.world.upheavals().iter().any(|it| is_cause(it.kind))
-        };
-        let has_cause = match error.kind() {
-            // The claim was found missing.
-            LockLost if error.cause().is_none() => {
-                has_been(|kind| matches!(kind, Change::Erase { .. } | Change::EarlyExpiry))
-            }
-            ShardNotFound => has_been(|kind| matches!(kind, Change::BusySplit | Change::IdleSplit)),
-            LockLost | SessionLost | OutcomeUnknown | Timeout | Unavailable => {
-                self.world.strikes.borrow().iter().any(|(_, fault)| !is_harmless(*fault))
-            }
-            _ => false,
-        };
-        assert!(has_cause, "no fault explains {error:?}");
+        tried.inspect_err(|error| self.world.check_failure(error)).ok().flatten()
     }
 
     /// Checks a new guard against all others.
@@ -161,9 +138,4 @@ impl Rivalry<'_> {
         holders.push(new);
         guard
     }
-}
-
-/// Whether a fault can neither fail a request nor end a session.
-fn is_harmless(fault: Fault) -> bool {
-    matches!(fault, Fault::ControlEntry | Fault::Trim) || fault.withholds_keys()
 }

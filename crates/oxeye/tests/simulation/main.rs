@@ -5,14 +5,17 @@
 //! [`world::World`]. The function runs clients while the storm lasts, and panics if a check fails.
 
 mod faults;
+mod leaders;
 mod linearizability;
 mod locks;
 mod mirrors;
 mod notifications;
+mod queues;
 mod ranges;
 mod regressions;
 mod runner;
 mod sequences;
+mod updates;
 mod world;
 
 use faults::Fault;

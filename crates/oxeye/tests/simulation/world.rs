@@ -7,7 +7,7 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use fastrand::Rng;
-use oxeye::{Client, ClientBuilder};
+use oxeye::{Client, ClientBuilder, Error, ErrorKind};
 use oxeye_testkit::internal::proto::hash::key_hash;
 use oxeye_testkit::{Cluster, KeyOrder, Method, Network, Protocol, TestServer};
 use tokio::sync::{Mutex, MutexGuard};
@@ -279,6 +279,28 @@ impl World {
         let shards = self.shards.borrow();
         let mut hashes = shards.keys().map(|&(_, min, max)| min..=max);
         hashes.any(|hashes| hashes.contains(&one) != hashes.contains(&other))
+    }
+
+    /// Checks that a fault explains a failed attempt or a loss.
+    pub(crate) fn check_failure(&self, error: &Error) {
+        use ErrorKind::{
+            LockLost, OutcomeUnknown, SessionLost, ShardNotFound, Timeout, Unavailable,
+        };
+        self.note(format_args!("{error:?}"));
+        let has_been =
+            |is_cause: fn(Change) -> bool| self.upheavals().iter().any(|it| is_cause(it.kind));
+        let has_cause = match error.kind() {
+            // The claim was found missing.
+            LockLost if error.cause().is_none() => {
+                has_been(|kind| matches!(kind, Change::Erase { .. } | Change::EarlyExpiry))
+            }
+            ShardNotFound => has_been(|kind| matches!(kind, Change::BusySplit | Change::IdleSplit)),
+            LockLost | SessionLost | OutcomeUnknown | Timeout | Unavailable => {
+                self.strikes.borrow().iter().any(|(_, fault)| !fault.is_harmless())
+            }
+            _ => false,
+        };
+        assert!(has_cause, "no fault explains {error:?}");
     }
 
     pub(crate) fn is_calm(&self) -> bool {
