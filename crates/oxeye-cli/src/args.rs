@@ -9,7 +9,7 @@ use clap_complete::Shell;
 use crate::exit::{self, wrong_usage};
 use crate::logs::Logs;
 use crate::options::{self, Connection, values};
-use crate::{lock, perf, records, serve, transfer, watch};
+use crate::{lock, perf, queue, records, serve, transfer, watch};
 
 /// A client and a single-node server for Oxia, the sharded metadata store
 #[derive(Parser)]
@@ -78,6 +78,16 @@ pub(crate) enum ClientCommand {
     SequenceUpdates(watch::SequenceUpdates),
     Mirror(watch::Mirror),
     Lock(lock::Lock),
+    /// Push jobs to a work queue, do them, and look into it
+    #[command(after_help = "\
+Examples:
+  oxeye queue push thumbnails cat.png
+  oxeye queue work thumbnails -- ./make-thumbnail
+  oxeye queue status thumbnails")]
+    Queue {
+        #[command(subcommand)]
+        command: queue::Command,
+    },
     Export(transfer::Export),
     Import(transfer::Import),
     Copy(Box<transfer::Copy>),

@@ -3,6 +3,7 @@
 mod args;
 mod doctor;
 mod exit;
+mod guarded;
 mod health;
 mod lock;
 mod logs;
@@ -11,6 +12,7 @@ mod output;
 mod perf;
 #[cfg(unix)]
 mod processes;
+mod queue;
 mod records;
 mod serve;
 mod shards;
@@ -46,7 +48,7 @@ fn main() -> ExitCode {
 fn start() -> Result<()> {
     #[cfg(unix)]
     match std::env::args_os().nth(1).as_ref().and_then(|role| role.to_str()) {
-        Some(lock::GUARD) => return Err(Quietly(lock::guard()?).into()),
+        Some(guarded::GUARD) => return Err(Quietly(guarded::guard()?).into()),
         Some(processes::LAUNCH) => {
             return processes::launch(&Vec::from_iter(std::env::args_os().skip(2)));
         }
@@ -89,8 +91,10 @@ async fn run_client(
     out: &mut Output,
     stop: &Stop,
 ) -> Result<()> {
-    if let ClientCommand::Records(command) = &command {
-        command.check()?;
+    match &command {
+        ClientCommand::Records(command) => command.check()?,
+        ClientCommand::Queue { command } => command.check()?,
+        _ => {}
     }
     let client = &stop.interrupts(logs::hushed(connection.builder()?.connect())).await?;
     let outcome = match command {
@@ -99,6 +103,9 @@ async fn run_client(
         ClientCommand::SequenceUpdates(watch) => stop.ends(watch.run(client, out)).await,
         ClientCommand::Mirror(mirror) => stop.ends(mirror.run(client, out)).await,
         ClientCommand::Lock(lock) => lock.run(client, connection.session_timeout, stop).await,
+        ClientCommand::Queue { command } => {
+            command.run(client, connection.session_timeout, out, stop).await
+        }
         ClientCommand::Export(export) => stop.interrupts(export.run(client, out)).await,
         ClientCommand::Import(import) => import.run(client, stop).await,
         ClientCommand::Copy(copy) => copy.run(client, connection, out, stop).await,

@@ -2,22 +2,21 @@
 
 use std::ffi::OsString;
 use std::io::Read;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::process::ExitStatus;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use oxeye::LockGuard;
 use rustix::process::{Pid, Signal, kill_current_process_group, kill_process};
 use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGWINCH};
 use signal_hook::iterator::exfiltrator::WithRawSiginfo;
 use signal_hook::iterator::{Handle, SignalsInfo};
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::mpsc;
 use tokio::time::{interval, sleep};
 
 use super::orders::{self, Order, PASSED, now};
-use super::{Grace, Outcome, TOKEN_VARIABLE, guard};
+use super::{Grace, Held, Outcome, feed, guard};
 use crate::exit::status_of;
 use crate::output::tell;
 use crate::processes;
@@ -30,16 +29,22 @@ const GUARD_TIMEOUT: Duration = Duration::from_millis(300);
 const KILL_INTERVAL: Duration = Duration::from_millis(10);
 /// The code of a signal that the kernel sent, as it does for a terminal.
 const FROM_KERNEL: i32 = if cfg!(target_os = "linux") { 0x80 } else { 0 };
+/// The signals that ask this program to end.
+const ENDING: [i32; 4] = [SIGINT, SIGTERM, SIGHUP, SIGQUIT];
 
-pub(super) struct Holder {
+pub(crate) struct Holder {
     /// Each signal, and whether it came from the terminal, which tells the command too.
     signals: mpsc::Receiver<(i32, bool)>,
     handle: Handle,
+    /// Tells the one thread that waits for children that there is a new one, and hears of their ends.
+    reaper: (mpsc::Sender<()>, mpsc::Receiver<(Pid, ExitStatus)>),
     pub(super) saw_ctrl_c: bool,
+    /// A signal to end that came while a command ran.
+    pub(crate) ending: Option<i32>,
 }
 
 impl Holder {
-    pub(super) fn new(stop: &Stop) -> Result<Self> {
+    pub(crate) fn new(stop: &Stop) -> Result<Self> {
         // SIGCHLD is caught only so that it is not ignored, which would discard exit statuses.
         let caught = PASSED.into_iter().filter(|&signal| !processes::is_ignored(signal));
         let mut caught = SignalsInfo::<WithRawSiginfo>::new(caught.chain([SIGCHLD]))?;
@@ -53,14 +58,20 @@ impl Holder {
                 let _ = sender.blocking_send((signal.si_signo, is_shared));
             }
         });
-        Ok(Self { signals, handle, saw_ctrl_c: false })
+        let ((started, mut starts), (ended, ends)) = (mpsc::channel(1), mpsc::channel(64));
+        std::thread::spawn(move || {
+            while starts.blocking_recv().is_some() {
+                std::iter::from_fn(processes::reap).for_each(|end| _ = ended.blocking_send(end));
+            }
+        });
+        Ok(Self { signals, handle, reaper: (started, ends), saw_ctrl_c: false, ending: None })
     }
 
     /// Waits for a signal that ends a wait for the lock.
-    pub(super) async fn interrupted(&mut self) -> i32 {
+    pub(crate) async fn interrupted(&mut self) -> i32 {
         loop {
             let (signal, is_shared) = self.signals.recv().await.expect("its thread runs for ever");
-            if [SIGINT, SIGTERM, SIGHUP, SIGQUIT].contains(&signal) {
+            if ENDING.contains(&signal) {
                 self.saw_ctrl_c = is_shared;
                 return signal;
             }
@@ -68,10 +79,10 @@ impl Holder {
     }
 
     /// Returns once the command and all its descendants have ended.
-    pub(super) async fn run(
+    pub(crate) async fn run(
         &mut self,
         words: &[OsString],
-        lock: &LockGuard,
+        lock: &impl Held,
         grace: Grace,
     ) -> Result<Outcome> {
         self.handle.add_signal(SIGTSTP)?;
@@ -80,8 +91,11 @@ impl Holder {
         let strangers = processes::descendants(&[]);
         // In this order, a pause between the two shortens the lease.
         let until = || now() + lock.time_left();
-        let (socket, mut ended) = start(words, lock.token(), until(), grace)
-            .context("cannot start the command's guard")?;
+        let (started, ends) = &mut self.reaper;
+        while ends.try_recv().is_ok() {}
+        let (socket, guard) =
+            start(words, lock, until(), grace).context("cannot start the command's guard")?;
+        let _ = started.try_send(());
         let overdue = async {
             lock.lost().await;
             let _ = Order::Lost.send(&socket);
@@ -93,16 +107,17 @@ impl Holder {
             // A guard that does not read gets no lease, and one that has gone needs none.
             tokio::select! {
                 biased;
-                status = &mut ended => break status.ok(),
+                Some((pid, status)) = ends.recv() => if pid == guard { break Some(status) },
                 () = &mut overdue => break None,
-                Some((signal, is_shared)) = self.signals.recv() => match signal {
-                    SIGTSTP => refuse_to_suspend(),
-                    _ if is_shared => {
-                        self.saw_ctrl_c |= signal == SIGINT;
-                        let _ = Order::Typed(signal).send(&socket);
+                Some((signal, is_shared)) = self.signals.recv() => {
+                    self.ending = self.ending.or(ENDING.contains(&signal).then_some(signal));
+                    self.saw_ctrl_c |= is_shared && signal == SIGINT;
+                    match signal {
+                        SIGTSTP => refuse_to_suspend(),
+                        _ if is_shared => drop(Order::Typed(signal).send(&socket)),
+                        _ => drop(Order::Signal(signal).send(&socket)),
                     }
-                    _ => drop(Order::Signal(signal).send(&socket)),
-                },
+                }
                 _ = ticks.tick() => if let until = until() && until > told + LEASE_INTERVAL {
                     told = until;
                     let _ = Order::Lease(until).send(&socket);
@@ -122,26 +137,23 @@ impl Holder {
     }
 }
 
-/// Gives the socket to the guard, and word of its end.
+/// Gives the socket to the guard, and its id.
 fn start(
     words: &[OsString],
-    token: u64,
+    lock: &impl Held,
     until: Duration,
     grace: Grace,
-) -> Result<(UnixStream, oneshot::Receiver<ExitStatus>)> {
+) -> Result<(UnixStream, Pid)> {
     let ((ours, theirs), Grace { before_loss, after_signal }) = (UnixStream::pair()?, grace);
-    orders::send_stdin(&ours)?;
+    match lock.input() {
+        Some(input) => orders::send_stdin(&ours, feed(input)?.as_fd())?,
+        None => orders::send_stdin(&ours, std::io::stdin().as_fd())?,
+    }
     Order::Start { until, before_loss, after_signal }.send(&ours)?;
     ours.set_nonblocking(true)?;
     let mut command = guard::command(words)?;
-    command.env(TOKEN_VARIABLE, token.to_string()).stdin(OwnedFd::from(theirs));
-    let (guard, (sender, ended)) = (Pid::from_child(&command.spawn()?), oneshot::channel());
-    std::thread::spawn(move || {
-        let mut children = std::iter::from_fn(processes::reap);
-        children.find(|(pid, _)| *pid == guard).map(|(_, status)| sender.send(status));
-        children.for_each(drop);
-    });
-    Ok((ours, ended))
+    command.envs(lock.variables()).stdin(OwnedFd::from(theirs));
+    Ok((ours, Pid::from_child(&command.spawn()?)))
 }
 
 /// If SIGTSTP suspended this process, the lock would run out under the command.
@@ -150,7 +162,7 @@ fn refuse_to_suspend() {
         // Ctrl-Z has reached the command too, and no shell would resume it.
         let _ = kill_current_process_group(Signal::CONT);
     }
-    tell("note", "a command that holds a lock cannot be suspended");
+    tell("note", "a command that holds a lock or a job cannot be suspended");
 }
 
 async fn kill_all(spared: &[Pid]) {

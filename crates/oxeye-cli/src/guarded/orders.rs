@@ -2,7 +2,7 @@
 
 use std::io::{self, IoSlice, IoSliceMut, Read, Write};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
@@ -61,11 +61,10 @@ impl Order {
     }
 }
 
-/// Hands this process's stdin over, for the command.
-pub(super) fn send_stdin(socket: &UnixStream) -> io::Result<()> {
-    let (stdin, mut space) =
-        (io::stdin(), [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
-    let (files, mut control) = ([stdin.as_fd()], SendAncillaryBuffer::new(&mut space));
+/// Hands over what the command gets as its stdin.
+pub(super) fn send_stdin(socket: &UnixStream, stdin: BorrowedFd) -> io::Result<()> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let (files, mut control) = ([stdin], SendAncillaryBuffer::new(&mut space));
     control.push(SendAncillaryMessage::ScmRights(&files));
     Ok(sendmsg(socket, &[IoSlice::new(&[0])], &mut control, SendFlags::empty()).map(drop)?)
 }

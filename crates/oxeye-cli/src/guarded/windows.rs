@@ -4,38 +4,42 @@ use std::ffi::OsString;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use oxeye::LockGuard;
 use tokio::process::Command;
 use tokio::time::sleep;
 
-use super::{Grace, Outcome, TOKEN_VARIABLE};
+use super::{Grace, Held, Outcome, feed};
 use crate::exit::status_of;
 use crate::stop::Stop;
 
 const LOOK: Duration = Duration::from_millis(50);
 
-pub(super) struct Holder {
+pub(crate) struct Holder {
     stop: Stop,
     pub(super) saw_ctrl_c: bool,
+    /// A signal to end that came while a command ran.
+    pub(crate) ending: Option<i32>,
 }
 
 impl Holder {
-    pub(super) fn new(stop: &Stop) -> Result<Self> {
-        Ok(Self { stop: stop.clone(), saw_ctrl_c: false })
+    pub(crate) fn new(stop: &Stop) -> Result<Self> {
+        Ok(Self { stop: stop.clone(), saw_ctrl_c: false, ending: None })
     }
 
-    pub(super) async fn interrupted(&mut self) -> i32 {
+    pub(crate) async fn interrupted(&mut self) -> i32 {
         self.stop.signalled().await
     }
 
-    pub(super) async fn run(
+    pub(crate) async fn run(
         &mut self,
         words: &[OsString],
-        lock: &LockGuard,
+        lock: &impl Held,
         grace: Grace,
     ) -> Result<Outcome> {
         let mut command = Command::new(&words[0]);
-        command.args(&words[1..]).env(TOKEN_VARIABLE, lock.token().to_string()).kill_on_drop(true);
+        command.args(&words[1..]).envs(lock.variables()).kill_on_drop(true);
+        if let Some(input) = lock.input() {
+            command.stdin(feed(input)?);
+        }
         let mut child =
             command.spawn().with_context(|| format!("cannot run {}", words[0].display()))?;
         let running_out = async {
@@ -44,7 +48,7 @@ impl Holder {
             }
         };
         let overdue = async {
-            self.stop.signalled().await;
+            self.ending = Some(self.stop.signalled().await);
             sleep(grace.after_signal).await;
         };
         let is_lost = tokio::select! {

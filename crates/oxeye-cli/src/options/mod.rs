@@ -1,6 +1,7 @@
 //! The options that several commands share.
 
 mod connection;
+mod given;
 pub(crate) mod values;
 
 use std::path::PathBuf;
@@ -8,6 +9,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 
 pub(crate) use self::connection::{Connection, HEADING, Target, read_setting};
+pub(crate) use self::given::Given;
 
 /// Where files go that the program keeps between runs. Only their owner can read them.
 pub(crate) fn state_directory() -> Result<PathBuf> {

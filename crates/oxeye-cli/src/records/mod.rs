@@ -23,11 +23,11 @@ pub(crate) enum Command {
 impl Command {
     /// Needs no server, so it is asked before there is a connection.
     pub(crate) fn check(&self) -> Result<()> {
-        if let Self::Put(put) = self { put.check() } else { Ok(()) }
+        if let Self::Put(put) = self { put.value.check() } else { Ok(()) }
     }
 
     pub(crate) fn reads_stdin(&self) -> bool {
-        matches!(self, Self::Put(put) if put.std_in)
+        matches!(self, Self::Put(put) if put.value.std_in)
     }
 
     pub(crate) async fn run(self, client: &Client, out: &mut Output) -> Result<()> {

@@ -1,13 +1,12 @@
 //! `put`, `delete` and `delete-range`.
 
-use anyhow::{Context, Error, Result, ensure};
+use anyhow::{Error, Result};
 use clap::Args;
 use jiff::tz::TimeZone;
-use oxeye::{Client, ErrorKind, Key, MAX_WRITE_BYTES, Value};
-use tokio::io::AsyncReadExt;
+use oxeye::{Client, ErrorKind, Key, MAX_WRITE_BYTES};
 
 use super::print::version_line;
-use crate::exit::wrong_usage;
+use crate::options::Given;
 use crate::options::values::{Maybe, Partition, key, pair};
 use crate::output::Output;
 use crate::output::json::RecordLine;
@@ -25,12 +24,8 @@ pub(crate) struct Put {
     /// The key; with deltas, the prefix of the key
     #[arg(value_parser = key())]
     key: Key,
-    /// The value, unless it comes from stdin
-    #[arg(value_parser = key(), allow_negative_numbers = true)]
-    value: Option<Key>,
-    /// Read the value from stdin
-    #[arg(short = 'c', long)]
-    pub(super) std_in: bool,
+    #[command(flatten)]
+    pub(super) value: Given,
     #[command(flatten)]
     condition: Condition,
     /// Fail if the record exists
@@ -61,19 +56,8 @@ impl Condition {
 }
 
 impl Put {
-    pub(crate) fn check(&self) -> Result<()> {
-        match (&self.value, self.std_in) {
-            (None, false) => Err(wrong_usage("no value provided: give VALUE or --std-in")),
-            (Some(_), true) => Err(wrong_usage("give VALUE or --std-in, not both")),
-            _ => Ok(()),
-        }
-    }
-
     pub(crate) async fn run(self, client: &Client, out: &mut Output) -> Result<()> {
-        let value = match &self.value {
-            Some(value) => value.into(),
-            None => read_stdin().await?,
-        };
+        let value = self.value.read(MAX_WRITE_BYTES).await?;
         let deltas = Some(self.sequence_keys_deltas).filter(|deltas| !deltas.is_empty());
         let put = (client.put(self.key, value))
             .maybe(self.condition.version(), oxeye::Put::if_version)
@@ -87,14 +71,6 @@ impl Put {
         }
         out.json_text(&version_line(&done.key, &done.version, &TimeZone::system()))
     }
-}
-
-async fn read_stdin() -> Result<Value> {
-    let mut value = Vec::new();
-    let mut stdin = tokio::io::stdin().take(MAX_WRITE_BYTES as u64 + 1);
-    stdin.read_to_end(&mut value).await.context("cannot read stdin")?;
-    ensure!(value.len() <= MAX_WRITE_BYTES, "the value is over {} MiB", MAX_WRITE_BYTES >> 20);
-    Ok(value.into())
 }
 
 /// Scripts look for Oxia's words for a conflict.

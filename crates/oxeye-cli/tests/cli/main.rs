@@ -10,6 +10,7 @@ mod lock;
 mod manual;
 mod mirror;
 mod perf;
+mod queue;
 mod records;
 mod security;
 mod serve;
