@@ -19,7 +19,8 @@ pub enum Split {
     /// It was taking writes. The children go on from its offset.
     Busy {
         /// How many of its last offsets the children replay. Those batches bear a child's id, and
-        /// their puts get new version ids. Earlier batches keep the parent's id.
+        /// their puts get new version ids, unless they override them. Earlier
+        /// batches keep the parent's id.
         replayed: u32,
     },
     /// It was idle. The children's offsets start again at 0, over the batches that they inherit.
@@ -85,10 +86,11 @@ impl Child<'_> {
         }
         let replayed = batches.iter().filter(|batch| batch.offset >= first_replayed);
         let ids = replayed.flat_map(|batch| &batch.notifications).filter_map(version_id);
-        self.editor.head.next_version_id = ids.min().unwrap_or(self.editor.head.next_version_id);
+        let counter = self.editor.head.next_version_id;
+        self.editor.head.next_version_id = ids.fold(counter, i64::min);
         for mut batch in batches {
             if batch.offset >= first_replayed {
-                self.replay(&mut batch);
+                self.replay(&mut batch, counter);
             } else {
                 batch.notifications.retain(|entry| self.owns(key(entry), None));
                 if batch.notifications.is_empty() {
@@ -100,7 +102,8 @@ impl Child<'_> {
         Ok(())
     }
 
-    fn replay(&mut self, batch: &mut NotificationBatch) {
+    /// An id from the parent's `counter` up was overridden, and the replayed put overrides it again.
+    fn replay(&mut self, batch: &mut NotificationBatch, counter: i64) {
         batch.shard = self.id.into();
         batch.notifications.retain(|entry| {
             let is_range = entry.value.as_ref().is_some_and(|value| value.key_range_last.is_some());
@@ -108,6 +111,7 @@ impl Child<'_> {
         });
         let values = batch.notifications.iter_mut().filter_map(|entry| entry.value.as_mut());
         let mut ids: Vec<_> = values.filter_map(|value| value.version_id.as_mut()).collect();
+        ids.retain(|id| **id < counter);
         ids.sort();
         for id in ids {
             let new = self.editor.take_version_id();
