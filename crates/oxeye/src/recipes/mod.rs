@@ -44,6 +44,9 @@ pub(crate) use update::UpdateRequest;
 /// tells that.
 const ORPHAN_CHECK: Duration = Duration::from_secs(5);
 
+/// Version ids that lie far above any shard's counter, and still fit a JSON number.
+const UNIQUE_VERSIONS: std::ops::Range<i64> = 1 << 52..1 << 53;
+
 /// What the recipes of one client use and share. Each adds the method that starts it.
 pub(crate) struct Recipes {
     cluster: Arc<Cluster>,
@@ -81,10 +84,9 @@ impl Recipes {
     }
 
     /// A version id that no other record has. A shard's counter goes back in a restore, and a busy
-    /// split assigns its ids anew and so loses the writes that named them. It keeps these, which
-    /// lie far above the counter and still fit a JSON number.
+    /// split assigns its ids anew and so loses the writes that named them. It keeps these.
     fn unique_version(&self) -> i64 {
-        self.cluster.pool.randomness.fork().i64(1 << 52..1 << 53)
+        self.cluster.pool.randomness.fork().i64(UNIQUE_VERSIONS)
     }
 
     /// Subscribes to the keys that start with `prefix` on the shard of that partition key.

@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::retry::may_pass;
-use super::{Fence, Recipes};
+use super::{Fence, Recipes, UNIQUE_VERSIONS};
 use crate::cluster::Target;
 use crate::requests::{Reply, request};
 use crate::runtime::RetryPolicy;
@@ -37,13 +37,14 @@ enum Evidence {
 }
 
 impl Evidence {
-    /// The put has the version id `own`, and names `old`.
-    fn of(old: Option<&Version>, own: i64, now: Option<&Version>) -> Self {
+    /// The put has the version id `own`, and names `old`. `is_alike` if the record has its value.
+    fn of(old: Option<&Version>, own: i64, now: Option<&Version>, is_alike: bool) -> Self {
         match (old, now) {
             (_, Some(now)) if now.id == own => Self::Applied,
             (Some(old), Some(now)) if now.created_ms == old.created_ms => {
                 match now.modifications.checked_sub(old.modifications) {
-                    Some(1) => Self::Beaten,
+                    // A server that ignores the override gives the put an ordinary id.
+                    Some(1) if !is_alike || UNIQUE_VERSIONS.contains(&now.id) => Self::Beaten,
                     // Only a deposed leader shows an earlier one.
                     Some(..=0) => Self::Pending,
                     _ => Self::Nothing,
@@ -130,7 +131,12 @@ impl Recipes {
         let (since, mut retries) = (Instant::now(), self.cluster.retry_policy());
         while since.elapsed() < self.cluster.config.request_timeout {
             let step = match self.read(request).await {
-                Ok(now) => match Evidence::of(old, own, now.as_ref().map(|now| &now.version)) {
+                Ok(now) => match Evidence::of(
+                    old,
+                    own,
+                    now.as_ref().map(|now| &now.version),
+                    now.as_ref().is_some_and(|now| now.value == value),
+                ) {
                     Evidence::Applied => return Ok(now),
                     Evidence::Beaten => return Ok(None),
                     Evidence::Pending => send().await,
@@ -164,14 +170,16 @@ mod tests {
             client_identity: None,
         };
         let old = version(10, 4, 1000);
-        let after = |now: Version| Evidence::of(Some(&old), 77, Some(&now));
+        let after = |now: Version| Evidence::of(Some(&old), 77, Some(&now), false);
         assert_eq!(after(version(77, 5, 1000)), Evidence::Applied);
         assert_eq!(after(version(11, 5, 1000)), Evidence::Beaten);
+        let alike = |id| Evidence::of(Some(&old), 77, Some(&version(id, 5, 1000)), true);
+        assert_eq!([alike(11), alike(1 << 52)], [Evidence::Nothing, Evidence::Beaten]);
         assert_eq!(after(old.clone()), Evidence::Pending);
         assert_eq!(after(version(12, 6, 1000)), Evidence::Nothing);
         assert_eq!(after(version(12, 5, 2000)), Evidence::Nothing);
-        assert_eq!(Evidence::of(Some(&old), 77, None), Evidence::Nothing);
-        assert_eq!(Evidence::of(None, 77, Some(&version(11, 0, 1000))), Evidence::Nothing);
-        assert_eq!(Evidence::of(None, 77, Some(&version(77, 0, 1000))), Evidence::Applied);
+        assert_eq!(Evidence::of(Some(&old), 77, None, false), Evidence::Nothing);
+        assert_eq!(Evidence::of(None, 77, Some(&version(11, 0, 1000)), true), Evidence::Nothing);
+        assert_eq!(Evidence::of(None, 77, Some(&version(77, 0, 1000)), true), Evidence::Applied);
     }
 }
