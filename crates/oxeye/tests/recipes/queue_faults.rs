@@ -22,6 +22,7 @@ fn a_paused_worker_is_told_first_and_its_late_ack_touches_no_job() {
         other.push("second").await.unwrap();
 
         stage.proxy.thaw();
+        sleep(seconds(60)).await;
         assert_eq!(old.ack().await.unwrap_err().kind(), ErrorKind::SessionLost);
         assert_eq!(drain(&slow).await, ["second"]);
     });

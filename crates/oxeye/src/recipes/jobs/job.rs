@@ -230,7 +230,8 @@ impl JobHold {
             biased;
             ending = &mut ended => ending,
             cause = self.await_loss(&ownership) => {
-                self.loss.set(cause);
+                // Its successor changes the record, which is then not the cause.
+                self.loss.set(if self.worker.is_lost() { self.worker.lost().await } else { cause });
                 ended.await
             }
         };
