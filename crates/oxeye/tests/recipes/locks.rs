@@ -120,6 +120,20 @@ fn a_waiter_far_back_notices_when_one_write_clears_its_way() {
 }
 
 #[test]
+fn a_client_that_waits_far_back_can_try_the_lock_and_gets_an_error_in_an_outage() {
+    simulate(1, async |network| {
+        let stage = Stage::start(&network, 1).await;
+        let (_queue, client) = (long_queue(&stage).await, stage.client().await);
+        let _waiter = wait_in_line(&client, "l", 62).await;
+        sleep(seconds(1)).await;
+        assert!(soon(client.try_lock("l")).await.unwrap().is_none());
+        sleep(seconds(1)).await;
+        stage.proxy.new_calls(Method::GetNotifications).refuse(oxeye_testkit::Code::Unavailable);
+        assert_eq!(soon(client.try_lock("l")).await.unwrap_err().kind(), ErrorKind::Timeout);
+    });
+}
+
+#[test]
 fn fifty_tasks_of_one_client_hold_a_lock_one_at_a_time() {
     run(async |network| {
         let stage = Stage::start(&network, 1).await;

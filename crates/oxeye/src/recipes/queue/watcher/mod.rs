@@ -5,7 +5,7 @@ mod distance;
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 
 use oxeye_proto::latest;
@@ -17,7 +17,7 @@ use super::Queue;
 use crate::recipes::Recipes;
 use crate::recipes::hints::ChangeHints;
 use crate::recipes::retry::{may_pass, severity};
-use crate::runtime::lock;
+use crate::runtime::{lock, within};
 use crate::types::{Error, Event, Key, Result};
 use crate::watch::Notifications;
 
@@ -41,6 +41,7 @@ struct Waiters {
     serial: AtomicU64,
     /// Whether even the first of them may be far back.
     may_be_far: latest::Sender<bool>,
+    has_rested: AtomicBool,
 }
 
 impl Waiters {
@@ -50,8 +51,8 @@ impl Waiters {
         (registered.keys().next().map_or(0, |place| place.0), registered.len())
     }
 
-    fn set_far(&self, may_be_far: bool) {
-        self.may_be_far.send_if_modified(|old| std::mem::replace(old, may_be_far) != may_be_far);
+    fn end_rest(&self) {
+        self.may_be_far.send_if_modified(std::mem::take);
     }
 
     async fn until_far_is(&self, wanted: bool) {
@@ -75,15 +76,30 @@ impl LockWatcher {
 
     /// Opens the subscription if it was closed for being far back.
     pub(super) async fn listen(&self) -> Result<()> {
-        self.waiters.set_far(false);
-        let opened = self.state.clone().find(Option::clone).await;
-        opened.unwrap_or_else(|| Err(self.recipes.cluster.tasks.closed_error()))
+        // In this order, so that a rest which is waited for is also told to end.
+        let known = self.state.borrow().clone();
+        self.waiters.end_rest();
+        if let Some(opened) = known {
+            return opened;
+        }
+        let (cluster, mut state) = (&self.recipes.cluster, self.state.clone());
+        let opened = async {
+            state.find(Option::clone).await.unwrap_or_else(|| Err(cluster.tasks.closed_error()))
+        };
+        // The first opening fails by itself, with its cause. A later one is repeated for ever.
+        match self.waiters.has_rested.load(Relaxed) {
+            true => within(cluster.config.request_timeout, opened).await,
+            false => opened.await,
+        }
     }
 
-    /// Notes that there are many entries below `number`, for which somebody has registered.
+    /// Notes that there are many entries below `number`, for which somebody has registered. During
+    /// a rest it does nothing, since that could undo a [`listen`](Self::listen).
     pub(super) fn note_long_queue(&self, number: u64) {
         if self.waiters.first().0 == number {
-            self.waiters.set_far(true);
+            self.waiters.may_be_far.send_if_modified(|may_be_far| {
+                self.state.borrow().is_some() && !std::mem::replace(may_be_far, true)
+            });
         }
     }
 
@@ -161,6 +177,7 @@ async fn keep_watch(
             failure = relay(queue, waiters, events) => return failure,
             distance = until_far(queue, waiters), if may_rest => distance,
         };
+        waiters.has_rested.store(true, Relaxed);
         report.send_replace(None);
         tokio::select! {
             biased;
@@ -170,7 +187,7 @@ async fn keep_watch(
                 may_rest = outcome.err().is_none_or(|error| may_pass(&error));
             }
         }
-        waiters.set_far(false);
+        waiters.end_rest();
         events =
             queue.recipes.cluster.retry_policy().run(severity, || queue.notifications()).await?;
         waiters.ring(0, u64::MAX);
@@ -199,7 +216,7 @@ async fn until_far(queue: &Queue, waiters: &Waiters) -> Distance {
         let (first, interests) = waiters.first();
         match Distance::if_far(queue, first, interests).await {
             Ok(Some(distance)) => return distance,
-            _ => waiters.set_far(false),
+            _ => waiters.end_rest(),
         }
     }
 }
