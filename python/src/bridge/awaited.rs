@@ -15,13 +15,21 @@ pub(crate) struct Awaited {
     operation: Operation,
     /// Whether it is polled only by its task, so that a cancellation cannot lose its result.
     is_read: bool,
-    is_started: bool,
+    stage: Stage,
     result: Option<PyResult<Py<PyAny>>>,
     place: Option<Place>,
     /// What resumes the task, and the context in which it runs.
     task: Option<(Py<PyAny>, Py<PyAny>)>,
     #[pyo3(get, set)]
     _asyncio_future_blocking: bool,
+}
+
+#[derive(PartialEq)]
+enum Stage {
+    New,
+    /// The bell starts it, in its turn.
+    HeldBack,
+    Started,
 }
 
 struct Place {
@@ -35,7 +43,7 @@ impl Awaited {
         Self {
             operation,
             is_read,
-            is_started: false,
+            stage: Stage::New,
             result: None,
             place: None,
             task: None,
@@ -55,6 +63,7 @@ impl Awaited {
 
     /// The first poll of one that was held back.
     pub(super) fn start(&mut self) {
+        self.stage = Stage::Started;
         if self.poll() {
             self.wake();
         }
@@ -102,10 +111,12 @@ impl Awaited {
 
     fn __next__(slf: Bound<'_, Self>) -> Option<Bound<'_, Self>> {
         let mut this = slf.borrow_mut();
-        let is_first = !std::mem::replace(&mut this.is_started, true);
-        let bell = this.place.as_ref().map(|place| place.bell.get());
-        let is_held_back = is_first && !this.is_read && bell.is_some_and(|it| it.holds_back(&slf));
-        if !is_held_back && this.poll() {
+        if this.stage == Stage::New {
+            let bell = this.place.as_ref().filter(|_| !this.is_read).map(|place| place.bell.get());
+            let is_held_back = bell.is_some_and(|bell| bell.holds_back(&slf));
+            this.stage = if is_held_back { Stage::HeldBack } else { Stage::Started };
+        }
+        if this.stage == Stage::Started && this.poll() {
             return None;
         }
         this._asyncio_future_blocking = true;

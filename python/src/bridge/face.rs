@@ -130,7 +130,7 @@ impl<T> Owned<T> {
         self.start(py, false, work)
     }
 
-    /// Like [`run`](Self::run). If it `is_read` from a stream, only the task that awaits polls it.
+    /// Like [`run`](Self::run). If it `is_read` of a stream or a mirror, only its own task polls it.
     pub(crate) fn start<'py, R, F>(
         &self,
         py: Python<'py>,

@@ -59,7 +59,7 @@ impl BaseMirror {
     ) -> Outcome<'py> {
         let (py, condition) = (condition.py(), arguments::callable(condition, "condition")?);
         let limit = arguments::timeout(timeout)?;
-        self.0.run(py, |it, _| async move {
+        self.0.start(py, true, |it, _| async move {
             let mut verdict = Ok(false);
             let waiting = it.0.wait_until(|now| {
                 verdict = Python::attach(|py| {
