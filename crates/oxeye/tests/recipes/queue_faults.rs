@@ -139,3 +139,17 @@ fn the_draft_of_a_push_that_was_given_up_holds_nothing_up_and_is_cleared() {
         assert!(drafts().await.unwrap().len() <= 1);
     });
 }
+
+#[test]
+fn a_worker_that_is_lost_while_its_session_lives_frees_its_jobs() {
+    simulate(1, async |network| {
+        let stage = Stage::start(&network, 1).await;
+        let (queue, other) = (stage.client().await.queue("q"), stage.direct().await.queue("q"));
+        queue.push("job").await.unwrap();
+        let job = take(&queue).await;
+        stage.proxy.calls(Method::GetNotifications).cut(oxeye_testkit::Code::PermissionDenied);
+        soon(job.lost()).await;
+        assert_eq!(job.ack().await.unwrap_err().kind(), ErrorKind::PermissionDenied);
+        assert_eq!(drain(&other).await, ["job"]);
+    });
+}

@@ -130,6 +130,7 @@ fn a_job_that_keeps_failing_or_killing_its_worker_becomes_a_dead_letter() {
         let foreign = stage.client().await.queue("other").discard(&letters[0]).await;
         assert_eq!(foreign.unwrap_err().kind(), ErrorKind::InvalidArgument);
         queue.requeue(&letters[0]).await.unwrap();
+        assert_eq!(queue.requeue(&letters[0]).await.unwrap_err().kind(), ErrorKind::Conflict);
         assert!(queue.discard(&letters[1]).await.unwrap());
         assert_eq!(counts(&queue).await, [1, 0, 0, 0]);
         let job = take(&queue).await;

@@ -222,6 +222,9 @@ impl Ledger<'_> {
             let (ended, outcome) = pushed.unwrap();
             let is_erased =
                 self.has_been(*began, |it| matches!(it, Change::Erase { since } if since <= ended));
+            let is_acked = takes.iter().any(|take| take.is_acked == Some(true));
+            let is_undone = self.has_been(*began, |it| matches!(it, Change::Erase { .. }));
+            assert!(!is_acked || letters.is_empty() || is_undone, "{value} is done and dead");
             let is_done = takes.iter().any(|take| take.is_acked.is_some()) || !letters.is_empty();
             match outcome {
                 Ok(id) => {

@@ -236,7 +236,7 @@ impl Handle<Election> {
 
     /// Like [`Election::lead`], but a thread cannot be cancelled: `job` has to return once
     /// [`is_lost`](Leadership::is_lost) is true. Its output is then dropped, and it runs again at the
-    /// next lead. Its [fenced](crate::Fence) writes are refused however late it notices.
+    /// next lead. Its [fenced](crate::Fence) writes cannot replace a successor's.
     pub fn lead<T>(
         &self,
         value: impl Into<Value>,

@@ -82,8 +82,8 @@ impl Job {
         self.hold.lost().await
     }
 
-    /// Removes the job from the queue for good. If it had been lost, the error says why, and it will
-    /// be taken again. It may be called again.
+    /// Removes the job from the queue for good. If it had been lost, the error says why, and the
+    /// attempt counts as failed. It may be called again.
     pub async fn ack(&self) -> Result<()> {
         self.end(Ending::Ack).await
     }

@@ -17,6 +17,7 @@ mod worker;
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::SystemTime;
 
 use tokio::time::{Instant, sleep};
 
@@ -107,7 +108,9 @@ impl Queue {
         let push = async {
             let (mut retries, mut failing_since) = (cluster.retry_policy(), None);
             loop {
-                let began = Instant::now();
+                // Only the wall clock runs while the machine is suspended.
+                let began = (Instant::now(), SystemTime::now());
+                let age = || began.0.elapsed().max(began.1.elapsed().unwrap_or_default());
                 let failure = match store.append(&content).await {
                     Ok(draft) => {
                         let version = store.new_version(content.state);
@@ -115,7 +118,7 @@ impl Queue {
                         match store.swap(&draft, &job, Some(patience)).await? {
                             Swap::Done(_) => return Ok(id),
                             // Nothing but this push changes a draft before it is old.
-                            Swap::Overtaken(_) if began.elapsed() < DRAFT_LIFE / 2 => {
+                            Swap::Overtaken(_) if age() < DRAFT_LIFE / 2 => {
                                 return Ok(id);
                             }
                             Swap::Overtaken(unknown) => return Err(unknown),
@@ -202,9 +205,14 @@ impl Queue {
     }
 
     /// Pushes a dead letter again, with its id and no attempts, and then discards it. If that
-    /// fails halfway, it is both a job and a dead letter.
+    /// fails halfway, it is both a job and a dead letter. One that is gone is a
+    /// [`Conflict`](ErrorKind::Conflict), but two calls at the same moment can both push it.
     pub async fn requeue(&self, letter: &DeadLetter) -> Result<JobId> {
         self.check_own(letter)?;
+        if !self.store.has(&letter.key).await? {
+            let why = "the dead letter has been requeued or discarded";
+            return Err(Error::new(ErrorKind::Conflict, why).for_key(&letter.key));
+        }
         let id = self.add(letter.id, letter.value.clone()).await?;
         self.discard(letter).await.map(|_| id).map_err(Error::outcome_unknown)
     }

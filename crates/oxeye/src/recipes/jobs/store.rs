@@ -76,6 +76,11 @@ impl Store {
         Ok(self.recipes().requests.get(get).await?.map(|record| record.version.id))
     }
 
+    pub(super) async fn has(&self, key: &Key) -> Result<bool> {
+        let get = request::Get { key: key.clone(), without_value: true, ..self.get_of(0) };
+        Ok(self.recipes().requests.get(get).await?.is_some())
+    }
+
     /// The lowest number in use from `start` on.
     pub(super) async fn first_from(&self, start: u64) -> Result<Option<u64>> {
         let comparison = request::Comparison::Ceiling;

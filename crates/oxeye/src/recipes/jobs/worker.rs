@@ -108,6 +108,15 @@ impl Worker {
             () = linger => {}
         }
         self.leave_if(|| true);
+        self.withdraw_if_done();
+    }
+
+    /// A worker can be lost while its claim stands. That frees its jobs only by going, which must
+    /// not wait for handles of finished jobs.
+    fn withdraw_if_done(&self) {
+        if self.is_lost() && lock(&self.own).is_empty() {
+            self.member.hold.begin_release();
+        }
     }
 
     /// No take can come upon it between the test and the removal.
@@ -156,8 +165,8 @@ impl Worker {
         let mut failure = self.failure.subscribe();
         tokio::select! {
             biased;
-            error = self.member.hold.lost() => error,
             Some(error) = failure.find(Option::clone) => error,
+            error = self.member.hold.lost() => error,
         }
     }
 
@@ -211,5 +220,6 @@ pub(super) struct Ownership {
 impl Drop for Ownership {
     fn drop(&mut self) {
         lock(&self.worker.own).remove(&self.place);
+        self.worker.withdraw_if_done();
     }
 }

@@ -105,7 +105,8 @@ impl Keeper {
             Err(error) if error.kind() == ErrorKind::Conflict => self.put_if_free(value).await,
             result => result,
         };
-        again.map_err(|_| unknown)?.ok_or_else(taken)
+        // Another's record may have replaced the first put's.
+        again.ok().flatten().ok_or(unknown)
     }
 
     fn value(&self) -> Value {
