@@ -152,20 +152,26 @@ fn no_check_scans_stored_batches() {
 fn a_rewound_child_that_replays_nothing_above_its_last_write_raises_no_gap() {
     simulate(0, async |network| {
         let (mut cluster, client, mut events) = start(&network).await;
-        let children @ [left, _] = cluster.split(0, Split::Idle);
-        expect_split(&client, &mut events, children).await;
+        let [left, _] = cluster.split(0, Split::Idle);
+        expect_gap(&mut events, GapReason::Split).await;
+        expect_gap(&mut events, GapReason::Split).await;
+        sleep(millis(10)).await;
         let key = key_on(&client, left, "/last/");
-        round_trip(&client, &mut events, &key).await;
+        client.put(&*key, "").await.unwrap();
+        expect_gap(&mut events, GapReason::Rewound).await;
+        expect_seamless(&mut events, std::slice::from_ref(&key)).await;
         let written = events.status().shards[&left].offset;
-        for node in cluster.nodes() {
-            let calls = node.new_calls(Method::GetNotifications).shard(left);
-            calls.filter(move |call| call.resume_offset >= written).mute();
-        }
+        let node = cluster.node(cluster.leader(left).unwrap());
+        let calls = node.new_calls(Method::GetNotifications).shard(left);
+        let silence = calls.filter(move |call| call.resume_offset >= written).mute();
+        cluster.store().append_control_entry(left);
+        sleep(seconds(8)).await;
         // Some of these leave an inherited batch in place.
         let hole = (0..6).map(|_| cluster.store().append_control_entry(left)).max();
         sleep(seconds(8)).await;
         let health = &events.status().shards[&left];
-        assert_eq!((health.offset, health.unchecked), (hole, false));
+        assert_eq!((health.offset, health.unchecked, health.failures), (hole, false, 0));
+        silence.lift();
         round_trip(&client, &mut events, &key).await;
     });
 }
