@@ -23,13 +23,24 @@ _bells: dict[asyncio.AbstractEventLoop, _native._Bell] = {}
 os.register_at_fork(after_in_child=_bells.clear)
 
 
+class _Reader:
+    """Only its loop holds it, until that is closed. Then the waits that are left are given up."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, bell: _native._Bell) -> None:
+        self._loop, self._bell, self._table = loop, bell, _bells
+
+    def __call__(self) -> None:
+        self._bell.answer()
+
+    def __del__(self) -> None:
+        if self._table.get(self._loop) is self._bell:
+            del self._table[self._loop]
+        self._bell.close()
+
+
 def _attach(loop: asyncio.AbstractEventLoop) -> _native._Bell:
-    for other in _bells.copy():
-        if other.is_closed() and (old := _bells.pop(other, None)):
-            old.close()
-    bell = _native._Bell(loop)
-    loop.add_reader(bell.fileno(), bell.answer)
-    _bells[loop] = bell
+    bell = _bells[loop] = _native._Bell(loop)
+    loop.add_reader(bell.fileno(), _Reader(loop, bell))
     return bell
 
 

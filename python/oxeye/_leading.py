@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from ._errors import LockLostError
+from ._errors import Error, LockLostError
 from ._native import AsyncElection, AsyncLeadership, Election, Leadership
 
 _T = TypeVar("_T")
@@ -23,7 +23,8 @@ def lead(election: Election, value: str | bytes, job: Callable[[Leadership], _T]
             if not leadership.is_lost():
                 raise
         finally:
-            with suppress(LockLostError):
+            # A failure to resign must not stand in for the outcome of a job that has run.
+            with suppress(Error):
                 leadership.__exit__(*sys.exc_info())
 
 
@@ -40,7 +41,7 @@ async def lead_async(
             with suppress(asyncio.CancelledError, LockLostError):
                 work.result()
         finally:
-            with suppress(LockLostError):
+            with suppress(Error):
                 await leadership.__aexit__(*sys.exc_info())
 
 

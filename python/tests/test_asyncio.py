@@ -169,9 +169,11 @@ def test_a_cancelled_holder_does_not_wait_for_the_server(
 def test_a_flood_of_events_lets_other_tasks_run(address: str, other: oxeye.Client) -> None:
     async def main() -> None:
         async with oxeye.AsyncClient(address) as client, client.notifications() as events:
-            other.put_many((f"/{n}", "") for n in range(1000))
+            other.put_many(((f"/{n}", "") for n in range(1000)), shard=0)
+            later = other.notifications()
             other.put("/last", "", shard=0)
-            eventually(lambda: events.status().is_live)
+            offset = getattr(next(later), "offset", None)
+            eventually(lambda: events.status().shards[0].offset == offset)
             await anext(events)
             bystander = asyncio.create_task(asyncio.sleep(0))
             for _ in range(900):
@@ -194,7 +196,17 @@ def test_a_client_and_its_subscription_outlive_a_loop(address: str) -> None:
 
     loops = [asyncio.run(main("/a")), uvloop.run(main("/b")), asyncio.run(main("/c"))]
     gc.collect()
-    assert [loop() for loop in loops[:-1]] == [None, None]
+    assert [loop() for loop in loops] == [None] * 3
+
+
+def test_closing_a_loop_gives_up_its_waits(address: str, other: oxeye.Client) -> None:
+    client = oxeye.AsyncClient(address, lazy=True)
+    with other.lock("a"):
+        with closing(asyncio.new_event_loop()) as loop:
+            waiter = loop.create_task(client.lock("a"))
+            loop.run_until_complete(asyncio.to_thread(eventually, lambda: claims(other) == 2))
+        eventually(lambda: claims(other) == 1)
+    assert not waiter.done()
 
 
 def test_loops_on_several_threads_share_a_client(address: str) -> None:

@@ -1,5 +1,6 @@
 """Locks, elections, mirrors, watches, registrations and updates, on both faces."""
 
+import gc
 import json
 from concurrent.futures import ThreadPoolExecutor
 
@@ -121,7 +122,7 @@ def test_a_watch_keeps_its_last_good_value(client: oxeye.Client, other: oxeye.Cl
         other.put("/limit", "many")
         invalid = next(events)
         assert isinstance(invalid, oxeye.ValueInvalid)
-        assert (invalid.error.key, type(invalid.error.__cause__)) == ("/limit", ValueError)
+        assert (invalid.error.key, "ValueError" in str(invalid.error)) == ("/limit", True)
         assert (limit.get(), len(limit.errors())) == (1, 1)
         other.put("/limit", "2")
         assert (next(events), limit.get(), limit.errors()) == (oxeye.ValueSet("/limit", 2), 2, [])
@@ -146,6 +147,34 @@ def test_a_watch_of_a_prefix_parses_each_version_once(client: oxeye.Client) -> N
             config.get()
         assert client.delete_prefix("/c/") == 2
         eventually(lambda: not config.entries())
+
+
+def test_a_watch_outlasts_ctrl_c_and_goes_with_its_owner(proxy: oxeye.Proxy) -> None:
+    class Owner:
+        def __init__(self) -> None:
+            self.is_interrupted = False
+            self.watch = client.watch("/a", self.parse)
+
+        def parse(self, data: bytes) -> int:
+            if not self.is_interrupted:
+                self.is_interrupted = True
+                raise KeyboardInterrupt
+            return int(data)
+
+    with oxeye.Client(proxy.address) as client:
+        events = Owner().watch.events()
+        client.put("/a", "1")
+        with pytest.raises(KeyboardInterrupt):
+            next(events)
+        assert events.next(PATIENCE) == oxeye.ValueSet("/a", 1)
+        del events
+        gc.collect()
+        proxy.open_calls("notifications").wait_for(0, timeout=PATIENCE)
+
+
+def test_a_jobs_result_outlasts_a_failure_to_resign(proxy: oxeye.Proxy) -> None:
+    with oxeye.Client(proxy.address, request_timeout=2) as client:
+        client.election("e").lead("me", lambda _: proxy.calls("writes").mute()).lift()
 
 
 def test_a_registration_puts_its_record_back(client: oxeye.Client, other: oxeye.Client) -> None:

@@ -94,6 +94,11 @@ impl<T> Owned<T> {
         self.value.as_ref().expect("it is not being dropped")
     }
 
+    /// The value, if no operation or stream holds it too.
+    pub(crate) fn unshared(&self) -> Option<&T> {
+        self.value.as_ref().filter(|value| Arc::strong_count(value) == 1).map(Arc::as_ref)
+    }
+
     /// Does something that needs no waiting.
     pub(crate) fn with<R>(&self, action: impl FnOnce(&T) -> Result<R>) -> Result<R> {
         let value = self.get()?;

@@ -36,6 +36,8 @@ struct Live {
     name: Key,
     parse: Py<PyAny>,
     cache: Mutex<Cache>,
+    /// An event whose parser was interrupted, as by Ctrl-C.
+    undelivered: Mutex<Option<LiveEvent<Record>>>,
 }
 
 #[derive(Default)]
@@ -49,7 +51,8 @@ struct Parsed {
     record: Arc<Record>,
     /// The value of this version of the record, or else of the last one that parsed.
     good: Option<Py<PyAny>>,
-    failure: Option<PyErr>,
+    /// Only the text, since an exception would keep the frames of whoever was reading.
+    failure: Option<String>,
 }
 
 impl Parsed {
@@ -62,7 +65,6 @@ impl Parsed {
         let why = format_args!("the value of {:?} does not parse: {cause}", self.record.key);
         let error = Failure::new(ErrorKind::InvalidValue, why).to_python(py)?;
         error.setattr("key", self.record.key.clone().to_python(py)?)?;
-        error.setattr("__cause__", cause.value(py))?;
         Ok(Some(error.unbind()))
     }
 }
@@ -70,7 +72,8 @@ impl Parsed {
 impl Live {
     /// What is there at the start is parsed at once, so that a good value is not missed.
     fn start(face: &Face, source: Source, name: Key, parse: Py<PyAny>) -> Result<BaseWatch> {
-        let live = Self { source, name, parse, cache: Mutex::default() };
+        let live =
+            Self { source, name, parse, cache: Mutex::default(), undelivered: Mutex::default() };
         Python::attach(|py| live.all(py))?;
         Ok(BaseWatch(face.own(live)))
     }
@@ -108,7 +111,7 @@ impl Live {
                 // A record that was deleted took its value with it.
                 let created = record.version.created_ms;
                 let earlier = known.as_ref().filter(|it| it.record.version.created_ms == created);
-                (earlier.and_then(|it| it.good(py)), Some(error))
+                (earlier.and_then(|it| it.good(py)), Some(why))
             }
             Err(interruption) => return Err(interruption.into()),
         };
@@ -138,16 +141,16 @@ impl Live {
         }
     }
 
-    fn event<'py>(&self, py: Python<'py>, event: LiveEvent<Record>) -> Outcome<'py> {
+    fn event<'py>(&self, py: Python<'py>, event: &LiveEvent<Record>) -> Outcome<'py> {
         match event {
             LiveEvent::Set { key, value, .. } => {
-                let parsed = self.parsed(py, value)?;
+                let parsed = self.parsed(py, value.clone())?;
                 match parsed.error(py)? {
-                    None => object!(py, ValueSet { key: key, value: parsed.good(py) }),
-                    Some(error) => object!(py, ValueInvalid { key: key, error: error }),
+                    None => object!(py, ValueSet { key: key.clone(), value: parsed.good(py) }),
+                    Some(error) => object!(py, ValueInvalid { key: key.clone(), error: error }),
                 }
             }
-            LiveEvent::Removed { key, .. } => object!(py, ValueRemoved { key: key }),
+            LiveEvent::Removed { key, .. } => object!(py, ValueRemoved { key: key.clone() }),
             other => unknown(other),
         }
     }
@@ -223,9 +226,16 @@ impl BaseWatch {
     /// A stream of the changes. A slow reader skips versions but misses no key.
     fn events<'py>(&self, py: Python<'py>) -> Outcome<'py> {
         BaseStream::repeat(&self.0, py, |live| async move {
-            let event = either!(live.source, it => it.try_next().await?);
+            let mut event = lock(&live.undelivered).take();
+            if event.is_none() {
+                event = either!(live.source, it => it.try_next().await?);
+            }
             let convert = |event| Python::attach(|py| live.event(py, event).map(Bound::unbind));
-            Ok(event.map(convert).transpose()?)
+            let converted = event.as_ref().map(convert).transpose();
+            if converted.is_err() {
+                *lock(&live.undelivered) = event;
+            }
+            Ok(converted?)
         })
     }
 
@@ -242,6 +252,14 @@ impl BaseWatch {
     /// Ends the watch.
     fn close<'py>(&self, py: Python<'py>) -> Outcome<'py> {
         self.0.close(py)
+    }
+
+    /// The parser is often a method of what holds the watch. An open stream of events keeps both.
+    fn __traverse__(
+        &self,
+        visit: pyo3::PyVisit<'_>,
+    ) -> std::result::Result<(), pyo3::PyTraverseError> {
+        visit.call(self.0.unshared().map(|live| &live.parse))
     }
 
     fn __repr__(&self) -> String {
