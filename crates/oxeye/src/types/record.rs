@@ -66,6 +66,7 @@ pub struct PutResult {
 #[non_exhaustive]
 pub struct Version {
     /// What conditional writes name. Ids rise within a shard, but a split can assign them anew.
+    /// An update, a fenced write, a job and a claim have random ones from 2^52 up.
     pub id: i64,
     /// How often the record was overwritten since its creation.
     pub modifications: i64,
