@@ -196,3 +196,15 @@ fn deregistering_returns_promptly_in_an_outage_and_goes_on() {
         assert!(!session.is_lost());
     });
 }
+
+#[test]
+fn a_reader_that_is_no_longer_polled_holds_up_no_other() {
+    simulate(0, async |network| {
+        let stage = Stage::start(&network, 1).await;
+        let registration = stage.client().await.register("/s/1", "up").await.unwrap();
+        let mut idle = std::pin::pin!(registration.try_next());
+        assert!(timeout(seconds(1), &mut idle).await.is_err());
+        stage.server.store().expire_sessions();
+        assert!(next(&registration).await.is_some());
+    });
+}

@@ -4,7 +4,7 @@ mod keeper;
 mod slots;
 
 use std::fmt;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use keeper::Keeper;
@@ -16,7 +16,7 @@ use super::cleanup::Cleanup;
 use super::monitor;
 use crate::cluster::Cluster;
 use crate::recipes::Recipes;
-use crate::runtime::KeepAlive;
+use crate::runtime::{KeepAlive, lock};
 use crate::session::Session;
 use crate::stream::{StatusSender, StatusWatch};
 use crate::types::{Error, Key, Result, Status, Value};
@@ -115,7 +115,7 @@ pub struct Registration {
     state: latest::Receiver<Report>,
     status: StatusSender,
     /// How many events the reader has had or skipped.
-    told: tokio::sync::Mutex<u64>,
+    told: Mutex<u64>,
     cleanup: Cleanup,
     stop: CancellationToken,
     _stop: DropGuard,
@@ -146,22 +146,24 @@ impl Registration {
     /// of the last loss. A permanent failure, such as a revoked token, is an error. The record is
     /// then deleted, or goes with its session.
     pub async fn try_next(&self) -> Result<Option<RegistrationEvent>> {
-        let (mut told, mut state) = (self.told.lock().await, self.state.clone());
-        let is_news = |report: &Report| !matches!(report, Some(Ok(s)) if s.events == *told);
-        let report = state.find(|report| is_news(report).then(|| report.clone())).await.flatten();
-        let State { events, last_loss, .. } = match report {
-            Some(Ok(state)) => state,
-            ending => {
-                let ending = ending.and_then(Result::err).unwrap_or_else(Error::closed);
-                return monitor::failure(&self.cluster, ending).map_or(Ok(None), Err);
+        let news = |report: &Report| {
+            let told = &mut *lock(&self.told);
+            match report {
+                Some(Ok(State { events, .. })) if events == told => None,
+                Some(Ok(State { events, .. })) if *told % 2 == 1 => {
+                    *told = events - events % 2;
+                    Some(Ok(Some(RegistrationEvent::Restored)))
+                }
+                Some(Ok(State { events, last_loss, .. })) => {
+                    *told = (events - 1) | 1;
+                    Some(Ok(last_loss.clone().map(RegistrationEvent::Lost)))
+                }
+                Some(Err(ending)) => Some(Err(ending.clone())),
+                None => Some(Err(Error::closed())),
             }
         };
-        if *told % 2 == 1 {
-            *told = events - events % 2;
-            return Ok(Some(RegistrationEvent::Restored));
-        }
-        *told = (events - 1) | 1;
-        Ok(last_loss.map(RegistrationEvent::Lost))
+        let news = self.state.clone().find(news).await.unwrap_or_else(|| Err(Error::closed()));
+        news.or_else(|ending| monitor::failure(&self.cluster, ending).map_or(Ok(None), Err))
     }
 
     /// Changes the value, with no moment in which the record is missing. It is put back with that
