@@ -99,7 +99,7 @@ impl<'a> Editor<'a> {
     pub(crate) fn apply(mut self, command: Command) -> io::Result<Applied> {
         let reply = match command {
             Command::Write(request) => self.write(request)?,
-            Command::CreateSession(request) => Ok(self.create_session(request)),
+            Command::CreateSession(request) => Ok(self.create_session(request)?),
             Command::EndSessions(ids) => self.end_sessions(&ids)?,
             Command::Trim(through) => {
                 self.trim(through);
@@ -268,14 +268,21 @@ impl<'a> Editor<'a> {
         Ok(Status::Ok)
     }
 
-    fn create_session(&mut self, request: CreateSessionRequest) -> Bytes {
+    fn create_session(&mut self, request: CreateSessionRequest) -> io::Result<Bytes> {
         let (id, timeout_ms) = (self.head.next_offset, request.session_timeout_ms);
         let session = Session { timeout_ms, client_identity: request.client_identity };
-        let record = Record::new(self.take_version_id(), self.head.timestamp);
-        self.insert(&internal::session_key(id), &record, &session.encode_to_vec());
+        let key = internal::session_key(id);
+        let mut record = Record::new(self.take_version_id(), self.head.timestamp);
+        // The child of an idle split gives out the ids of inherited sessions. Oxia stores a session
+        // by an ordinary put, so the modification count shows that.
+        if let Some(old) = self.view().record(&key)? {
+            (record.modifications, record.created) =
+                (old.modifications.wrapping_add(1), old.created);
+        }
+        self.insert(&key, &record, &session.encode_to_vec());
         self.effects.push(Effect::SessionBegan { id, timeout_ms });
         self.end_batch();
-        frame::encode(&CreateSessionResponse { session_id: id })
+        Ok(frame::encode(&CreateSessionResponse { session_id: id }))
     }
 
     fn end_sessions(&mut self, ids: &[i64]) -> io::Result<Result<Bytes, tonic::Status>> {

@@ -287,3 +287,19 @@ fn a_hint_that_comes_after_a_split_does_not_hold_writes_at_the_parent() {
         assert_eq!(at_parent.count(), 0);
     });
 }
+
+#[test]
+fn a_client_that_is_given_an_inherited_sessions_id_does_not_close_it() {
+    with_cluster(async |cluster, client| {
+        let guard = client.lock("l").await.unwrap();
+        cluster.split(0, Split::Idle);
+        let builder = Client::builder(cluster.address()).connector(cluster.network().connector());
+        let other = builder.connect().await.unwrap();
+        let claims = "/oxeye/lock/v1/l/entry";
+        other.session(claims).await.unwrap();
+        other.close().await;
+        let left = client.range_scan().prefix(claims).collect().await.unwrap();
+        assert!(left.iter().any(|record| record.version.session_id == Some(0)), "{left:?}");
+        drop(guard);
+    });
+}
