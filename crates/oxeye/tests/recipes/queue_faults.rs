@@ -1,6 +1,6 @@
 //! Work queues through dead workers, lost replies, late writes and lost data.
 
-use oxeye::ErrorKind;
+use oxeye::{DeadLetter, ErrorKind, Queue};
 use oxeye_testkit::{Cut, Method, simulate};
 use tokio::time::{sleep, timeout};
 
@@ -152,4 +152,83 @@ fn a_worker_that_is_lost_while_its_session_lives_frees_its_jobs() {
         assert_eq!(job.ack().await.unwrap_err().kind(), ErrorKind::PermissionDenied);
         assert_eq!(drain(&other).await, ["job"]);
     });
+}
+
+/// Makes a dead letter of a new job.
+async fn dead_letter(queue: &Queue) -> DeadLetter {
+    queue.push("job").await.unwrap();
+    take(&queue.clone().max_attempts(1)).await.give_back(millis(0)).await.unwrap();
+    queue.dead_letters(1).await.unwrap().remove(0)
+}
+
+#[test]
+fn two_requeues_push_a_letter_once_however_they_overlap() {
+    for lag in 0..20 {
+        simulate(1, async |network| {
+            let stage = Stage::start(&network, 1).await;
+            let (one, other) = (stage.client().await.queue("q"), stage.client().await.queue("q"));
+            let letter = dead_letter(&one).await;
+            stage.proxy.calls(Method::ALL).delay(millis(100));
+            let later = async {
+                sleep(millis(lag * 50)).await;
+                other.requeue(&letter).await
+            };
+            let outcomes = <[_; 2]>::from(tokio::join!(one.requeue(&letter), later));
+            let outcomes = outcomes.map(|outcome| outcome.map_err(|error| error.kind()));
+            assert!(outcomes.contains(&Ok(letter.id)), "{outcomes:?}");
+            assert!(outcomes.contains(&Err(ErrorKind::Conflict)), "{outcomes:?}");
+            assert_eq!(drain(&one).await, ["job"]);
+            assert_eq!(one.dead_letters(1).await.unwrap(), []);
+        });
+    }
+}
+
+#[test]
+fn a_requeue_that_stops_at_any_step_is_completed_by_the_next() {
+    for (lag, wait) in (0..8).flat_map(|lag| [(lag, 1), (lag, 4000)]) {
+        simulate(1, async |network| {
+            let stage = Stage::start(&network, 1).await;
+            let client = stage.client().await;
+            let letter = dead_letter(&client.queue("q")).await;
+            stage.proxy.calls(Method::ALL).delay(millis(100));
+            drop(timeout(millis(lag * 100 + 50), client.queue("q").requeue(&letter)).await);
+            client.close().await;
+            sleep(seconds(wait)).await;
+            let other = stage.direct().await.queue("q");
+            // This clears an old draft away.
+            let early = drain(&other).await.len();
+            drop(other.requeue(&letter).await);
+            let copies = early + drain(&other).await.len();
+            assert!(copies == 1 || (wait, early, copies) == (4000, 1, 2), "{copies} at {lag}");
+            assert_eq!(other.dead_letters(1).await.unwrap(), []);
+        });
+    }
+}
+
+#[test]
+fn a_slow_second_burial_brings_no_letter_back() {
+    for (lag, is_requeued) in (0..12).flat_map(|lag| [(lag, false), (lag, true)]) {
+        simulate(1, async |network| {
+            let stage = Stage::start(&network, 1).await;
+            let slow = stage.client().await.queue("q").max_attempts(1);
+            let other = stage.direct().await.queue("q");
+            other.push("job").await.unwrap();
+            let job = take(&slow).await;
+            stage.proxy.calls(Method::ALL).delay_requests(millis(200));
+            let overtake = async {
+                sleep(millis(250 + lag * 100)).await;
+                assert!(drain(&other).await.is_empty());
+                let letter = other.dead_letters(1).await.unwrap().remove(0);
+                match is_requeued {
+                    true => assert_eq!(other.requeue(&letter).await.unwrap(), letter.id),
+                    false => assert!(other.discard(&letter).await.unwrap()),
+                }
+            };
+            tokio::join!(job.give_back(millis(0)), overtake).0.unwrap();
+            sleep(seconds(60)).await;
+            assert_eq!(drain(&other).await.len(), usize::from(is_requeued));
+            let letters = stage.direct().await.list().prefix("/oxeye/queue/v1/q/dead");
+            assert!(letters.collect().await.unwrap().is_empty(), "a letter is back at {lag}");
+        });
+    }
 }

@@ -1,15 +1,14 @@
-//! Counting a queue's jobs, and reading its dead letters.
+//! Counting a queue's jobs.
 
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use futures_util::{StreamExt, TryStreamExt};
+use futures_util::TryStreamExt;
 
-use super::format::{Content, JobId, State};
+use super::format::{Content, State};
 use super::index::END;
 use super::store::Store;
 use crate::requests::request;
-use crate::runtime::KeepAlive;
-use crate::types::{Key, Record, Result, Value};
+use crate::types::Result;
 
 /// How many jobs a [`Queue`](crate::Queue) has in each state.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -26,20 +25,6 @@ pub struct QueueCounts {
     pub dead: u64,
 }
 
-/// A job that has used up its attempts. It stays until it is [requeued](crate::Queue::requeue) or
-/// [discarded](crate::Queue::discard).
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct DeadLetter {
-    /// The id that its push returned.
-    pub id: JobId,
-    /// What was pushed.
-    pub value: Value,
-    /// How often it was taken.
-    pub attempts: u32,
-    pub(super) key: Key,
-}
-
 impl Store {
     pub(super) async fn count(&self) -> Result<QueueCounts> {
         let (mut records, mut counts) = (self.scan(0, END).await?, QueueCounts::default());
@@ -54,9 +39,7 @@ impl Store {
                 _ => counts.waiting += 1,
             }
         }
-        let letters =
-            self.recipes().requests.scan::<Key>(self.dead_letters(), KeepAlive::default());
-        counts.dead = letters.await?.try_fold(0, async |count, _| Ok(count + 1)).await?;
+        counts.dead = self.letters().await?.try_fold(0, async |count, _| Ok(count + 1)).await?;
         Ok(counts)
     }
 
@@ -75,15 +58,5 @@ impl Store {
         let nothing = self.delete(self.jobs.key(0), Some(request::Put::ABSENT));
         self.recipes().requests.write(nothing).await?;
         self.is_empty().await
-    }
-
-    pub(super) async fn read_dead_letters(&self, limit: usize) -> Result<Vec<DeadLetter>> {
-        let records = self.recipes().requests.scan(self.dead_letters(), KeepAlive::default());
-        let letter = |record: Result<Record>| {
-            let record = record?;
-            let Content { id, value, attempts, .. } = Content::of(&record)?;
-            Ok(DeadLetter { id, value, attempts, key: record.key })
-        };
-        records.await?.take(limit).map(letter).try_collect().await
     }
 }

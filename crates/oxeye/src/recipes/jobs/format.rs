@@ -36,6 +36,11 @@ pub(super) enum State {
     Held(MemberId),
     /// It is a dead letter, or about to be moved to them.
     Dead,
+    /// A dead letter that is to become the job in the draft that has its version id.
+    Requeued {
+        number: u64,
+        drafted_ms: u64,
+    },
     Done,
 }
 
@@ -65,7 +70,7 @@ impl State {
         let phase = match self {
             Self::Waiting | Self::Delayed(_) => Phase::Open,
             Self::Held(_) => Phase::Held,
-            Self::Draft | Self::Dead | Self::Done => Phase::Closed,
+            Self::Draft | Self::Dead | Self::Requeued { .. } | Self::Done => Phase::Closed,
         };
         unique & !(0b111 << PHASE_SHIFT) | (phase as i64) << PHASE_SHIFT
     }
@@ -95,6 +100,9 @@ impl Content {
                 ("held", format!(" {} {:032x}", by.number, by.attempt), &*self.value)
             }
             State::Dead => ("dead", String::new(), &*self.value),
+            State::Requeued { number, drafted_ms } => {
+                ("requeued", format!(" {number} {drafted_ms}"), &*self.value)
+            }
             State::Done => ("done", String::new(), &[][..]),
         };
         let header = format!("{state} {} {}{detail}\n", self.id, self.attempts);
@@ -120,6 +128,9 @@ impl Content {
                 State::Held(MemberId { number: number.parse().ok()?, attempt: hex(attempt)? })
             }
             ("dead", []) => State::Dead,
+            ("requeued", [number, millis]) => {
+                State::Requeued { number: number.parse().ok()?, drafted_ms: millis.parse().ok()? }
+            }
             ("done", []) => State::Done,
             _ => return None,
         };
@@ -147,6 +158,12 @@ mod tests {
                 0b1001,
             ),
             (State::Dead, format!("dead {id} 2\nx"), "x", 0b1010),
+            (
+                State::Requeued { number: 7, drafted_ms: 9 },
+                format!("requeued {id} 2 7 9\nx"),
+                "x",
+                0b1010,
+            ),
             (State::Done, format!("done {id} 2\n"), "", 0b1010),
         ] {
             let content = Content { state, id: JobId(0xab), attempts: 2, value: value.into() };

@@ -10,6 +10,7 @@ mod census;
 mod format;
 mod index;
 mod job;
+mod letters;
 mod search;
 mod store;
 mod worker;
@@ -21,10 +22,11 @@ use std::time::SystemTime;
 
 use tokio::time::{Instant, sleep};
 
-pub use census::{DeadLetter, QueueCounts};
+pub use census::QueueCounts;
 pub use format::JobId;
 use format::{Content, State};
 pub use job::Job;
+pub use letters::DeadLetter;
 use search::DRAFT_LIFE;
 use store::{Store, Stored, Swap};
 use worker::Worker;
@@ -204,24 +206,20 @@ impl Queue {
         self.store.recipes().cluster.while_open(self.store.read_dead_letters(limit)).await
     }
 
-    /// Pushes a dead letter again, with its id and no attempts, and then discards it. If that
-    /// fails halfway, it is both a job and a dead letter. One that is gone is a
-    /// [`Conflict`](ErrorKind::Conflict), but two calls at the same moment can both push it.
+    /// Pushes a dead letter again, with its id and no attempts, and then discards it. Calls at the
+    /// same moment push it once, and one that is gone is a [`Conflict`](ErrorKind::Conflict).
+    ///
+    /// A call that fails halfway can leave it both a job and a dead letter. Another call within half
+    /// an hour completes the move, and a later one may push it again.
     pub async fn requeue(&self, letter: &DeadLetter) -> Result<JobId> {
         self.check_own(letter)?;
-        if !self.store.has(&letter.key).await? {
-            let why = "the dead letter has been requeued or discarded";
-            return Err(Error::new(ErrorKind::Conflict, why).for_key(&letter.key));
-        }
-        let id = self.add(letter.id, letter.value.clone()).await?;
-        self.discard(letter).await.map(|_| id).map_err(Error::outcome_unknown)
+        self.store.recipes().cluster.tasks.enter(self.store.requeue(letter)).await
     }
 
     /// Deletes a dead letter. The result says whether it was still there.
     pub async fn discard(&self, letter: &DeadLetter) -> Result<bool> {
         self.check_own(letter)?;
-        let delete = self.store.delete(letter.key.clone(), None);
-        self.store.recipes().requests.write(delete).await
+        self.store.recipes().cluster.tasks.enter(self.store.discard(letter)).await
     }
 
     fn check_own(&self, letter: &DeadLetter) -> Result<()> {

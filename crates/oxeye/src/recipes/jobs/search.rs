@@ -187,7 +187,7 @@ impl Worker {
             }
             State::Draft if age < DRAFT_LIFE => return Ok(false),
             State::Draft => self.store.change(job, job.content.with(State::Done)).await?,
-            State::Dead => self.store.bury(job).await?,
+            State::Dead | State::Requeued { .. } => self.store.bury(job).await?,
             State::Done => Swap::Done(job.clone()),
         };
         if let Swap::Done(done) = cleared {

@@ -20,7 +20,7 @@ pub(super) struct Store {
     pub(super) holders: queue::Queue,
     pub(super) jobs: Layout,
     /// What the keys of the dead letters start with, before a dash.
-    dead: Key,
+    pub(super) dead: Key,
 }
 
 /// One version of a job's record.
@@ -76,9 +76,8 @@ impl Store {
         Ok(self.recipes().requests.get(get).await?.map(|record| record.version.id))
     }
 
-    pub(super) async fn has(&self, key: &Key) -> Result<bool> {
-        let get = request::Get { key: key.clone(), without_value: true, ..self.get_of(0) };
-        Ok(self.recipes().requests.get(get).await?.is_some())
+    pub(super) async fn record(&self, key: Key) -> Result<Option<Record>> {
+        self.recipes().requests.get(request::Get { key, ..self.get_of(0) }).await
     }
 
     /// The lowest number in use from `start` on.
@@ -132,8 +131,12 @@ impl Store {
 
     /// Replaces `old` by `content`, with a new version.
     pub(super) async fn change(&self, old: &Stored, content: Content) -> Result<Swap> {
-        let version = self.new_version(content.state);
-        self.swap(old, &Stored { version, content, ..old.clone() }, None).await
+        self.swap(old, &self.successor(old, content), None).await
+    }
+
+    /// The next version of `old`.
+    pub(super) fn successor(&self, old: &Stored, content: Content) -> Stored {
+        Stored { version: self.new_version(content.state), content, ..old.clone() }
     }
 
     /// Replaces `old` by `new`. A put whose outcome is unknown is repeated until it is answered, or
@@ -144,8 +147,19 @@ impl Store {
         new: &Stored,
         patience: Option<Duration>,
     ) -> Result<Swap> {
-        let put = self.put(self.jobs.key(old.number), &new.content, new.version);
-        let put = request::Put { if_version: Some(old.version), ..put };
+        self.swap_at(self.jobs.key(old.number), old.version, new, patience).await
+    }
+
+    /// The same for the version `old` of any key.
+    pub(super) async fn swap_at(
+        &self,
+        key: Key,
+        old: i64,
+        new: &Stored,
+        patience: Option<Duration>,
+    ) -> Result<Swap> {
+        let put =
+            request::Put { if_version: Some(old), ..self.put(key, &new.content, new.version) };
         let (mut retries, mut unknown) = (self.recipes().cluster.retry_policy(), None);
         loop {
             let error = match self.recipes().requests.write(put.clone()).await {
@@ -169,14 +183,5 @@ impl Store {
             }
             sleep(retries.delay()).await;
         }
-    }
-
-    /// Moves a dead job to the dead letters. Anybody may, and more than once.
-    pub(super) async fn bury(&self, dead: &Stored) -> Result<Swap> {
-        let name = format!("-{:020}-{}", dead.number, dead.content.id);
-        let key = [&self.dead[..], name.as_bytes()].concat().into();
-        let put = self.put(key, &dead.content, self.new_version(State::Dead));
-        self.recipes().requests.write(request::Put { repeatable: true, ..put }).await?;
-        self.change(dead, dead.content.with(State::Done)).await
     }
 }
