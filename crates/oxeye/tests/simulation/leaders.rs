@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use futures_util::future::{join, join_all};
-use oxeye::{Client, Leadership, Record};
+use oxeye::{Client, ErrorKind, Fence, Leadership, Record};
 
 use crate::faults::Fault;
 use crate::runner::explore;
@@ -59,9 +59,13 @@ impl Race<'_> {
         let (world, election) = (self.world, client.election("e"));
         let (done, is_done) = tokio::sync::oneshot::channel();
         let asked = std::cell::Cell::new(world.now());
+        let past = RefCell::new(None);
         let job = async |lead: std::sync::Arc<Leadership>| {
             // The next campaign begins when this job ends or is dropped.
-            let _again = Finally(|| asked.set(world.now()));
+            let _again = Finally(|| {
+                asked.set(world.now());
+                past.replace(Some(lead.fence()));
+            });
             let (_running, mut rng) = (self.admit(number, &lead, asked.get()), world.rng());
             while world.pause(&mut rng, 6000).await {
                 assert!(!lead.is_lost(), "a job runs on after its lead");
@@ -81,7 +85,34 @@ impl Race<'_> {
             while !election.lead("candidate", &job).await.unwrap() {}
             done.send(()).unwrap();
         };
-        join(run, world.recover_requests("a write of every candidate", is_done)).await.1.unwrap();
+        let haunt = async {
+            let mut rng = world.rng();
+            while world.pause(&mut rng, 10_000).await {
+                let Some(fence) = past.borrow().clone() else { continue };
+                tokio::select! {
+                    biased;
+                    () = world.calm() => {}
+                    () = self.write_late(client, fence) => {}
+                }
+            }
+        };
+        let recovery = world.recover_requests("a write of every candidate", is_done);
+        join(join(run, haunt), recovery).await.1.unwrap();
+        self.write_late(client, past.take().unwrap()).await;
+    }
+
+    /// Starts a write under the fence of a term that is over. No fault excuses one that is sent.
+    async fn write_late(&self, client: &Client, fence: Fence) {
+        let number = self.writes.borrow().len();
+        let write = Write { token: 0, asked: self.world.now(), outcome: Some(false) };
+        self.writes.borrow_mut().push(write);
+        let outcome = client.update("/log", |old| appended(old, number)).fenced(fence).await;
+        let error = outcome.expect_err("a write is applied after its term");
+        assert!(!error.may_have_applied(), "a write is sent after its term: {error:?}");
+        match error.kind() {
+            ErrorKind::LockLost => self.world.count("writes refused after their term"),
+            _ => self.world.check_failure(&error),
+        }
     }
 
     fn has_been(&self, since: Duration, is_it: impl Fn(Change) -> bool) -> bool {
@@ -105,11 +136,7 @@ impl Race<'_> {
     async fn append(&self, client: &Client, lead: &Leadership, asked: Duration) -> bool {
         let number = self.writes.borrow().len();
         self.writes.borrow_mut().push(Write { token: lead.token(), asked, outcome: None });
-        let append = |old: Option<&Record>| match old {
-            Some(old) => format!("{} {number}", old.value),
-            None => number.to_string(),
-        };
-        let outcome = client.update("/log", append).fenced(lead.fence()).await;
+        let outcome = client.update("/log", |old| appended(old, number)).fenced(lead.fence()).await;
         self.world.note(format_args!("write {number}: {:?}", outcome.as_ref().map(|it| &it.value)));
         self.world.count(if outcome.is_ok() { "fenced writes" } else { "failed writes" });
         self.writes.borrow_mut()[number].outcome = match &outcome {
@@ -139,6 +166,13 @@ impl Race<'_> {
             let copies = log.iter().filter(|&&it| it == number).count();
             assert!(allowed.contains(&copies), "{copies} of {number}, {write:?}, in {log:?}");
         }
+    }
+}
+
+fn appended(old: Option<&Record>, number: usize) -> String {
+    match old {
+        Some(old) => format!("{} {number}", old.value),
+        None => number.to_string(),
     }
 }
 

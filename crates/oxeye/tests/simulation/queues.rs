@@ -7,8 +7,9 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use futures_util::future::{join, join_all};
-use oxeye::{Client, ErrorKind, Job, JobId, Queue, Value};
+use oxeye::{Client, ClientBuilder, ErrorKind, Job, JobId, Queue, Value};
 use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
 
 use crate::faults::Fault;
 use crate::runner::explore;
@@ -50,7 +51,7 @@ struct Ledger<'a> {
 
 async fn workload(world: &World) {
     let ledger = Ledger { world, jobs: RefCell::default() };
-    let clients = [connect(world).await, connect(world).await];
+    let clients = [world.connect(builder(world)).await, world.connect(builder(world)).await];
     let [first, second] = clients.each_ref().map(queue_of);
     let producers = join_all([&first, &second].map(|queue| ledger.produce(queue)));
     let workers = join_all([&first, &first, &second].map(|queue| ledger.work(queue)));
@@ -64,9 +65,9 @@ async fn workload(world: &World) {
     ledger.audit(&queue_of(&world.inspector().await)).await;
 }
 
-async fn connect(world: &World) -> Client {
+fn builder(world: &World) -> ClientBuilder {
     let timeout = world.rng().choice([Duration::from_secs(3), SESSION_TIMEOUT]).unwrap();
-    world.connect(world.builder().session_timeout(timeout)).await
+    world.builder().session_timeout(timeout)
 }
 
 fn queue_of(client: &Client) -> Queue {
@@ -117,12 +118,19 @@ impl Ledger<'_> {
         }
     }
 
+    /// The servers hear no more of this worker, so only its session's timeout frees its job.
     async fn work_and_die(&self) {
         let (world, mut rng) = (self.world, self.world.rng());
         if world.pause(&mut rng, 20_000).await {
-            let client = connect(world).await;
+            let cut = CancellationToken::new();
+            let client = world.connect(world.over_link(builder(world), &cut)).await;
             let held = self.take_in_storm(&queue_of(&client), &mut rng).await;
-            held.iter().for_each(|_| world.count("workers that died with a job"));
+            world.note("a worker is cut off");
+            cut.cancel();
+            if let Some((job, _)) = held {
+                world.count("workers that were cut off with a job");
+                job.lost().await;
+            }
             client.close().await;
         }
     }

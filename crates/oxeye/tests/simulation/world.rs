@@ -20,7 +20,7 @@ use crate::faults::{self, Fault};
 const RECOVERY: Duration = Duration::from_secs(30);
 /// The same, if all that a client has to find is muted calls.
 const RECOVERY_FROM_MUTES: Duration = Duration::from_secs(10);
-const REQUEST_TIMEOUTS: [u64; 3] = [2, 10, 30];
+pub(crate) const REQUEST_TIMEOUTS: [u64; 3] = [2, 10, 30];
 
 type Lives = Vec<RangeInclusive<Duration>>;
 
@@ -387,6 +387,33 @@ impl World {
         } else {
             builder
         }
+    }
+
+    /// Sends a client's connections over a link that is gone for good once `cut` is cancelled.
+    pub(crate) fn over_link(
+        &self,
+        builder: ClientBuilder,
+        cut: &CancellationToken,
+    ) -> ClientBuilder {
+        let (network, cut) = (self.network.clone(), cut.clone());
+        builder.connector(move |address| {
+            let (network, cut) = (network.clone(), cut.clone());
+            async move {
+                if cut.is_cancelled() {
+                    return Err(std::io::ErrorKind::NetworkUnreachable.into());
+                }
+                let mut node = network.connect(&address).await?;
+                let (near, mut far) = tokio::io::duplex(64 << 10);
+                tokio::spawn(async move {
+                    tokio::select! {
+                        biased;
+                        () = cut.cancelled() => {}
+                        _ = tokio::io::copy_bidirectional(&mut far, &mut node) => {}
+                    }
+                });
+                Ok(near)
+            }
+        })
     }
 
     /// A client that the world closes at the end.
