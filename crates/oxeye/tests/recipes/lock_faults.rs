@@ -3,7 +3,7 @@
 use oxeye::{Client, ErrorKind, LockGuard};
 use oxeye_proto::messages::{SessionRequest, WriteRequest};
 use oxeye_testkit::internal::{CallsExt, RawClient};
-use oxeye_testkit::{Code, Cut, KeyOrder, Method, Reason, Split, TestServer, run, simulate};
+use oxeye_testkit::{Code, Cut, KeyOrder, Method, Proxy, Reason, Split, TestServer, run, simulate};
 use tokio::time::{sleep, timeout};
 
 use crate::shared::{acquired, await_claims, claims, queue_of, soon, wait_in_line};
@@ -132,7 +132,11 @@ fn a_released_claim_that_the_server_brings_back_is_released_again() {
 fn a_stray_claim_goes_with_its_session_although_a_rival_has_been_given_that_id() {
     simulate(1, async |network| {
         let mut stage = Stage::start(&network, 1).await;
-        let (client, rival) = (stage.client().await, stage.direct().await);
+        // A rival that can read internal keys sees the clash, and takes another id.
+        let gateway = Proxy::start(&stage.server).unwrap();
+        gateway.hide_internal_keys();
+        let rival = builder(&network, gateway.address()).connect().await.unwrap();
+        let client = stage.client().await;
         let guard = client.lock("l").await.unwrap();
         let session = client.session(queue_of("l")).await.unwrap();
         let backup = stage.server.store().backup();
