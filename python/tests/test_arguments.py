@@ -39,6 +39,8 @@ BAD_VALUES: list[tuple[Call, str]] = [
     (lambda c: c.put("/a", "", sequence=[-1]), "a delta is out of range: -1"),
     (lambda c: c.put_many([("a", "b", "c")]), "an item must be a pair, not 3 items"),
     (lambda c: c.list(prefix="/a", children="/a"), "prefix or children, not both"),
+    (lambda c: c.range_scan(secondary_key="a"), "a secondary key needs an index"),
+    (lambda c: c.list(prefix="/a", atomic=True), "an atomic scan takes a range"),
     (lambda c: c.lock("a", timeout=-1), "timeout must be 0 or more"),
     (lambda c: c.lock("a", timeout=math.nan), "timeout must be 0 or more"),
     (lambda c: c.notifications(resume="nonsense"), "cursor"),

@@ -57,6 +57,7 @@ impl BaseClient {
     ) -> Outcome<'py> {
         match self.0.face().is_async() {
             true => {
+                scan.check().map_err(Failure::from)?;
                 let rows = async { scan.await }.try_flatten_stream();
                 BaseStream::rows(self.0.face(), rows).to_python(py)
             }

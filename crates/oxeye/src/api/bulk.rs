@@ -1,7 +1,6 @@
 //! Many operations from one task, with no future for each.
 
 use std::collections::VecDeque;
-use std::fmt;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
@@ -12,7 +11,7 @@ use sync_wrapper::SyncWrapper;
 
 use crate::api::{Client, Delete, Get, Put};
 use crate::requests::Reply;
-use crate::types::{Key, PutResult, Record, Result, Value};
+use crate::types::{Key, PutResult, Record, Result, Value, impl_debug};
 
 /// No more operations start while those without a delivered result weigh this much.
 const WINDOW: usize = 16 << 20;
@@ -179,11 +178,7 @@ impl<T> Drop for Bulk<'_, T> {
     }
 }
 
-impl<T> fmt::Debug for Bulk<'_, T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Bulk").field("started", &self.started.len()).finish_non_exhaustive()
-    }
-}
+impl_debug!(Bulk<'a, T>, it => started: it.started.len());
 
 /// What [`Client::bulk`] takes: a [`Get`], a [`Put`] or a [`Delete`].
 pub trait Operation: Start + 'static {}

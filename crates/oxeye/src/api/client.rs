@@ -1,6 +1,5 @@
 //! The handle that users hold.
 
-use std::fmt;
 use std::sync::Arc;
 
 use super::parts::{CloseOnDrop, Parts};
@@ -13,7 +12,7 @@ use crate::cluster::{Cluster, Resources, ShardUpdates, shard_updates};
 use crate::requests::Reply;
 use crate::runtime::{Config, KeepAlive, Metric, Owner};
 use crate::session::{Session, SessionLosses};
-use crate::types::{Health, Key, KeyOrder, Record, Result, Shard, Value};
+use crate::types::{Health, Key, KeyOrder, Record, Result, Shard, Value, impl_debug};
 
 /// A client of one namespace. Clones are cheap and share everything.
 ///
@@ -201,11 +200,4 @@ impl Client {
     }
 }
 
-impl fmt::Debug for Client {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Client")
-            .field("namespace", &self.namespace())
-            .field("identity", &self.identity())
-            .finish_non_exhaustive()
-    }
-}
+impl_debug!(Client, it => namespace: it.namespace(), identity: it.identity());

@@ -204,6 +204,11 @@ impl<T: Row> Scan<T> {
         self
     }
 
+    /// Fails as the scan would if its options do not go together. It sends nothing.
+    pub fn check(&self) -> Result<()> {
+        self.request.validate()
+    }
+
     /// Reads every row into memory.
     pub async fn collect(self) -> Result<Vec<T>> {
         self.await?.try_collect().await

@@ -1,10 +1,10 @@
 //! Connections for many clients.
 
-use std::fmt;
 use std::sync::Arc;
 
 use crate::api::ClientBuilder;
 use crate::cluster::Resources;
+use crate::types::impl_debug;
 
 /// Connections and shard assignments for many clients, made by [`ClientBuilder::share`].
 ///
@@ -58,8 +58,4 @@ impl Drop for Share {
     }
 }
 
-impl fmt::Debug for SharedResources {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("SharedResources").finish_non_exhaustive()
-    }
-}
+impl_debug!(SharedResources);

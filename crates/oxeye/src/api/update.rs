@@ -1,12 +1,11 @@
 //! The builder of updates.
 
-use std::fmt;
 use std::pin::Pin;
 
 use crate::api::Client;
 use crate::cluster::Target;
 use crate::recipes::{Fence, UpdateRequest};
-use crate::types::{Key, Record, Result, Value};
+use crate::types::{Key, Record, Result, Value, impl_debug};
 
 type Change<'a> = Box<dyn FnMut(Option<&Record>) -> Result<Option<Value>> + Send + 'a>;
 
@@ -108,8 +107,4 @@ impl<'a, T: 'a> IntoFuture for Update<'a, T> {
     }
 }
 
-impl<T> fmt::Debug for Update<'_, T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Update").field("key", &self.request.key).finish_non_exhaustive()
-    }
-}
+impl_debug!(Update<'a, T>, it => key: it.request.key);

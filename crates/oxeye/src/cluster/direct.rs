@@ -8,6 +8,7 @@ use oxeye_proto::messages::{GetRequest, GetResponse, ListResponse, NotificationB
 use oxeye_proto::method::Method;
 
 use crate::cluster::{Cluster, ShardKey, on_leader};
+use crate::stream::next_message;
 use crate::transport::{Address, Pool, decode, exact, is_found};
 use crate::types::{Error, ErrorKind, Result};
 
@@ -36,10 +37,26 @@ pub(crate) async fn exists(cluster: &Cluster, shard: ShardKey, key: Bytes) -> Re
     Ok(is_ok(&read(cluster, shard, vec![exact(key, false)]).await?[0]))
 }
 
+/// The shard's last applied offset, unless it has none or its internal keys are hidden.
+pub(crate) async fn commit_offset(cluster: &Cluster, shard: ShardKey) -> Result<Option<i64>> {
+    let replies = read(cluster, shard, vec![exact(internal::COMMIT_OFFSET, true)]).await?;
+    Ok(replies[0].value.as_deref().and_then(internal::number))
+}
+
 /// Whether the shard's leader shows itself to be oxeye's server, which lacks Oxia's faults.
 pub(crate) async fn is_oxeye(cluster: &Cluster, shard: ShardKey) -> Result<bool> {
     let replies = read(cluster, shard, vec![exact(internal::OXEYE_SERVER, true)]).await?;
     Ok(replies[0].value.as_deref() == Some(b"oxeye"))
+}
+
+/// The [`first_batch`] at the shard's leader, where that comes at once.
+pub(crate) async fn first_offset(
+    cluster: &Cluster,
+    shard: ShardKey,
+    after: Option<i64>,
+) -> Result<i64> {
+    let ask = |node| async move { first_batch(&cluster.pool, &node, shard.id, after).await };
+    cluster.ask(shard, ask).await
 }
 
 /// The offset of the first batch `after` an offset, whenever that comes. Without one, it is the
@@ -51,14 +68,13 @@ pub(crate) async fn first_batch(
     after: Option<i64>,
 ) -> Result<i64> {
     let mut call = pool.notifications(node, shard, after).await?;
-    while let Some(message) = call.message().await? {
+    loop {
         // Newer servers confirm a resumed call with a batch that has no timestamp.
-        let batch = decode::<NotificationBatch>(message)?;
+        let batch = decode::<NotificationBatch>(next_message(&mut call).await?)?;
         if batch.timestamp != 0 || after.is_none() {
             return Ok(batch.offset);
         }
     }
-    Err(Error::unavailable("the server ended the call"))
 }
 
 /// Whether a `List` or a `RangeScan` finds any of the internal keys from `start` up to `end`.

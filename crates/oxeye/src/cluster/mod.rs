@@ -21,9 +21,9 @@ use std::time::Duration;
 use bytes::Bytes;
 use oxeye_proto::hash::{HashRange, key_hash};
 
-use crate::runtime::{Config, Metrics, RetryPolicy, Tasks};
-use crate::transport::Pool;
-use crate::types::{KeyOrder, Result, Shard};
+use crate::runtime::{Config, Metrics, RetryPolicy, Tasks, within};
+use crate::transport::{Address, Pool};
+use crate::types::{ErrorKind, KeyOrder, Result, Shard};
 
 pub use assignments::ShardUpdates;
 pub(crate) use assignments::shard_updates;
@@ -102,6 +102,34 @@ impl Cluster {
                 result = work => result,
             }
         })
+    }
+
+    /// Bounds one attempt, so that a call that hangs leaves time for another.
+    pub(crate) async fn in_time<T>(&self, attempt: impl Future<Output = Result<T>>) -> Result<T> {
+        within(self.config.session_timeout / 3, attempt).await
+    }
+
+    /// Repeats a request that is answered at once on the shard's leader, for the request timeout.
+    pub(crate) async fn ask<T, F: Future<Output = Result<T>>>(
+        &self,
+        shard: ShardKey,
+        mut attempt: impl FnMut(Address) -> F,
+    ) -> Result<T> {
+        on_leader(self, shard, self.config.request_timeout, |it| self.in_time(attempt(it))).await
+    }
+
+    /// Runs `work` on the shard of a partition key, and on its child if it is split first.
+    pub(crate) async fn on_owner<T, F: Future<Output = Result<T>>>(
+        &self,
+        key: &[u8],
+        mut work: impl FnMut(ShardKey) -> F,
+    ) -> Result<T> {
+        loop {
+            match work(self.while_open(self.owner(key)).await?).await {
+                Err(error) if error.kind() == ErrorKind::ShardNotFound => {}
+                result => return result,
+            }
+        }
     }
 
     /// The shards, once they are known.

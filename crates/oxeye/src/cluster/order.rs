@@ -22,9 +22,7 @@ pub(crate) async fn find_order(cluster: &Cluster) -> Result<KeyOrder> {
         Ok(shown) if shown != stated => Err(Error::config(format_args!(
             "`key_order` is {stated:?}, but the server says that it is {shown:?}"
         ))),
-        Err(error) if error.is_transient() || error.kind() == ErrorKind::ShardNotFound => {
-            Err(error)
-        }
+        Err(error) if error.is_transient_or_split() => Err(error),
         shown => {
             cluster.hides_key_order.store(shown.is_err(), Relaxed);
             Ok(stated)

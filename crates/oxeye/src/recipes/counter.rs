@@ -1,12 +1,11 @@
 //! A number that many clients add to.
 
-use std::fmt;
 use std::sync::Arc;
 
 use super::{Recipes, UpdateRequest};
 use crate::requests::request;
 use crate::runtime::KeepAlive;
-use crate::types::{Error, ErrorKind, Key, Record, Result};
+use crate::types::{Error, ErrorKind, Key, Record, Result, impl_debug};
 
 impl Recipes {
     pub(crate) fn counter(self: &Arc<Self>, key: Key, _keep_alive: KeepAlive) -> Counter {
@@ -64,8 +63,4 @@ fn number(record: Option<&Record>) -> Result<i64> {
     number.ok_or_else(|| Error::new(ErrorKind::InvalidValue, why).for_key(key))
 }
 
-impl fmt::Debug for Counter {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Counter").field("key", &self.key).finish_non_exhaustive()
-    }
-}
+impl_debug!(Counter, it => key: it.key);

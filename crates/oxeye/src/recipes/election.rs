@@ -1,6 +1,5 @@
 //! Elections: a lock whose holder has a value, and which anybody can observe.
 
-use std::fmt;
 use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
@@ -14,7 +13,7 @@ use super::queue::{Claim, Fence, Hold, Queue, payload};
 use crate::recipes::Recipes;
 use crate::runtime::KeepAlive;
 use crate::stream::{StatusWatch, Updates};
-use crate::types::{Error, Event, Key, Record, Result, Status, Value};
+use crate::types::{Error, Event, Key, Record, Result, Status, Value, impl_debug};
 use crate::watch::Notifications;
 
 impl Recipes {
@@ -44,11 +43,7 @@ pub struct Election {
     keep_alive: KeepAlive,
 }
 
-impl fmt::Debug for Election {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Election").field("layout", &self.queue.layout).finish_non_exhaustive()
-    }
-}
+impl_debug!(Election, it => layout: it.queue.layout);
 
 /// Who leads an [`Election`], as the store has it. Only a [`Leadership`] proves that one leads.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -278,8 +273,4 @@ impl Leadership {
     }
 }
 
-impl fmt::Debug for Leadership {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Leadership").field("token", &self.token()).finish_non_exhaustive()
-    }
-}
+impl_debug!(Leadership, it => token: it.token());

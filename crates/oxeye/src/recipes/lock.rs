@@ -1,13 +1,12 @@
 //! Locks that say when they are lost.
 
-use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::queue::{Claim, Fence, Hold, Queue};
 use crate::recipes::Recipes;
 use crate::runtime::KeepAlive;
-use crate::types::{Error, ErrorKind, Key, Record, Result, Value};
+use crate::types::{Error, ErrorKind, Key, Record, Result, Value, impl_debug};
 
 const KIND: &str = "lock";
 
@@ -112,8 +111,4 @@ impl LockGuard {
     }
 }
 
-impl fmt::Debug for LockGuard {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("LockGuard").field("token", &self.token()).finish_non_exhaustive()
-    }
-}
+impl_debug!(LockGuard, it => token: it.token());

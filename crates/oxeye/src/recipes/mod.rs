@@ -16,6 +16,7 @@ mod monitor;
 mod prefix;
 mod queue;
 mod registration;
+mod replication;
 mod retry;
 mod turns;
 mod update;
@@ -57,7 +58,8 @@ pub(crate) struct Recipes {
     watchers: queue::LockWatchers,
     registered: registration::Slots,
     workers: jobs::Workers,
-    turns: turns::Turns,
+    turns: turns::Turns<()>,
+    replicating: replication::Replicating,
 }
 
 impl Recipes {
@@ -67,19 +69,17 @@ impl Recipes {
         watches: &Arc<Watches>,
         requests: &Requests,
     ) -> Arc<Self> {
-        let (cluster, sessions) = (cluster.clone(), sessions.clone());
-        let (watches, requests) = (watches.clone(), requests.clone());
-        let (attempts, watchers, registered, workers, turns) = Default::default();
         Arc::new(Self {
-            cluster,
-            sessions,
-            watches,
-            requests,
-            attempts,
-            watchers,
-            registered,
-            workers,
-            turns,
+            cluster: cluster.clone(),
+            sessions: sessions.clone(),
+            watches: watches.clone(),
+            requests: requests.clone(),
+            attempts: Default::default(),
+            watchers: Default::default(),
+            registered: Default::default(),
+            workers: Default::default(),
+            turns: Default::default(),
+            replicating: Default::default(),
         })
     }
 

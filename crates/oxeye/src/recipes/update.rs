@@ -114,7 +114,7 @@ impl Recipes {
                 override_version_id: Some(own),
                 ..request::Put::new(&request.key, value.clone())
             };
-            let PutResult { key, version, shard } = self.requests.write(put).await?;
+            let PutResult { key, version, shard } = self.write_replicated(put).await?;
             Ok::<_, Error>(Some(Record {
                 key,
                 value: value.clone(),

@@ -28,6 +28,8 @@ pub struct Put {
     pub override_modifications: Option<i64>,
     /// Whether it may be sent again when its outcome is unknown.
     pub repeatable: bool,
+    /// The shard that `target` must mean. After a split the put fails, rather than go to a child.
+    pub(crate) only_on: Option<i64>,
 }
 
 impl Put {

@@ -9,9 +9,8 @@ use oxeye_proto::method::Method;
 
 use super::ownership::SessionAt;
 use super::stored::Links;
-use super::{Session, in_time};
+use super::{Session, Sessions};
 use crate::cluster::{Cluster, ShardKey, on_leader};
-use crate::session::Sessions;
 use crate::transport::{Address, decode, exact};
 use crate::types::{ErrorKind, Result};
 
@@ -67,7 +66,7 @@ async fn close_at(
     // v0.17.1 can put a record with a partition key on one child, and its link on the other.
     if was_split && has_links {
         let others: Vec<_> = shards.iter().copied().filter(|&other| other != shard).collect();
-        let deleted = in_time(&cluster.config, delete_linked(site, &others)).await;
+        let deleted = cluster.in_time(delete_linked(site, &others)).await;
         deleted.unwrap_or_else(|error| tracing::debug!(%error, "cannot delete leftover records"));
     }
     match site.call(Method::CloseSession).await {
@@ -87,18 +86,14 @@ async fn delete_linked(site: SessionAt<'_>, shards: &[ShardKey]) -> Result<()> {
     let links = Links::of(session.id());
     let mut list =
         cluster.pool.internal_range(address, shard.id, Method::List, links.range(b"")).await?;
-    while let Some(message) = in_time(&cluster.config, list.message()).await? {
+    while let Some(message) = cluster.in_time(list.message()).await? {
         let listed = decode::<ListResponse>(message)?.keys;
         let keys: Vec<_> =
             listed.iter().filter_map(|link| links.target(link)).map(Bytes::from).collect();
         for keys in keys.chunks(BATCH) {
             let deletes = shards.iter().map(|&shard| {
-                let attempt = move |address: Address| async move {
-                    in_time(
-                        &cluster.config,
-                        delete(SessionAt { address: &address, shard, ..site }, keys),
-                    )
-                    .await
+                let attempt = move |at: Address| async move {
+                    cluster.in_time(delete(SessionAt { address: &at, shard, ..site }, keys)).await
                 };
                 on_leader(cluster, shard, time_limit(cluster), attempt)
             });

@@ -17,11 +17,10 @@ use oxeye_proto::method::Method;
 use prost::Message;
 use tokio::time::Instant;
 
-use super::in_time;
+use super::Sessions;
 use super::stored::Metadata;
-use crate::cluster::{Cluster, ShardKey, on_leader};
+use crate::cluster::{Cluster, ShardKey};
 use crate::runtime::lock;
-use crate::session::Sessions;
 use crate::transport::{Address, exact};
 use crate::types::{ErrorKind, KeyOrder, Result};
 
@@ -86,33 +85,25 @@ impl<'a> ForeignSession<'a> {
     /// Whether it has certainly ended. One that the server has forgotten is found only by asking
     /// for three of its timeouts.
     pub(crate) async fn has_ended(&self) -> Result<bool> {
-        loop {
-            let shard = self.sessions.cluster.owner(self.partition_key).await?;
-            match self.has_ended_on(shard).await {
-                Err(error) if error.kind() == ErrorKind::ShardNotFound => {}
-                result => return result,
-            }
-        }
+        self.sessions.cluster.on_owner(self.partition_key, |shard| self.has_ended_on(shard)).await
     }
 
     async fn has_ended_on(&self, shard: ShardKey) -> Result<bool> {
         let Self { sessions, id, .. } = *self;
-        let cluster @ Cluster { config, pool, .. } = &*sessions.cluster;
+        let cluster @ Cluster { pool, .. } = &*sessions.cluster;
         let probed = sessions.foreign.with(shard, id, |it| it.probed);
         if probed.is_some_and(|at| at.elapsed() < PROBE_INTERVAL) {
             return Ok(false);
         }
         let read = |address: Address| async move {
             let gets = vec![exact(internal::session_key(id), true), exact(internal::TERM, true)];
-            Ok((in_time(config, pool.read(&address, shard.id, gets)).await?, address))
+            Ok((pool.read(&address, shard.id, gets).await?, address))
         };
-        let shows_term = match on_leader(cluster, shard, config.request_timeout, read).await {
+        let shows_term = match cluster.ask(shard, read).await {
             Ok((replies, address)) if replies[0].version.is_some() => {
                 return Ok(self.is_forgotten(shard, &address, &replies).await == Some(true));
             }
-            Err(error) if error.is_transient() || error.kind() == ErrorKind::ShardNotFound => {
-                return Err(error);
-            }
+            Err(error) if error.is_transient_or_split() => return Err(error),
             read => read.is_ok_and(|(replies, _)| replies[1].version.is_some()),
         };
         let has_ended = match self.probe(shard, PROBE.into()).await? {
@@ -140,20 +131,16 @@ impl<'a> ForeignSession<'a> {
     /// Whether the shard refuses a put of `key` in the session, unless the client may not write
     /// there. The batch leaves nothing behind.
     async fn probe(&self, shard: ShardKey, key: Bytes) -> Result<Option<bool>> {
-        let cluster @ Cluster { config, pool, .. } = &*self.sessions.cluster;
+        let cluster = &*self.sessions.cluster;
         let put = PutRequest { key: key.clone(), session_id: Some(self.id), ..Default::default() };
         let delete = DeleteRequest { key, op_index: 1, ..Default::default() };
         let (puts, deletes) = (vec![put], vec![delete]);
         let request = &WriteRequest { shard: Some(shard.id), puts, deletes, ..Default::default() };
-        let write =
-            |address: Address| async move { in_time(config, pool.write(&address, request)).await };
-        match on_leader(cluster, shard, config.request_timeout, write).await {
-            Ok(reply) => Ok(Some(
-                reply.puts.iter().any(|put| put.status == Status::SessionDoesNotExist as i32),
-            )),
-            Err(error) if error.is_transient() || error.kind() == ErrorKind::ShardNotFound => {
-                Err(error)
-            }
+        let write = |address| async move { cluster.pool.write(&address, request).await };
+        let has_ended = Status::SessionDoesNotExist as i32;
+        match cluster.ask(shard, write).await {
+            Ok(reply) => Ok(Some(reply.puts.iter().any(|put| put.status == has_ended))),
+            Err(error) if error.is_transient_or_split() => Err(error),
             Err(_) => Ok(None),
         }
     }
@@ -170,7 +157,7 @@ impl<'a> ForeignSession<'a> {
         replies: &[GetResponse],
     ) -> Option<bool> {
         let sessions = self.sessions;
-        let cluster @ Cluster { config, pool, .. } = &*sessions.cluster;
+        let cluster @ Cluster { pool, .. } = &*sessions.cluster;
         let [session, term] = replies else { return None };
         let began = term.version.as_ref()?.modified_timestamp;
         let term = (term.value.as_deref().and_then(internal::number), began);
@@ -194,12 +181,8 @@ impl<'a> ForeignSession<'a> {
         }
         sessions.foreign.with(shard, self.id, |it| it.watched = Some((created, Instant::now())));
         let request = SessionRequest { shard: shard.id, session_id: self.id };
-        let denied = match in_time(
-            config,
-            pool.unary::<Empty>(address, Method::KeepAlive, &request),
-        )
-        .await
-        {
+        let beat = pool.unary::<Empty>(address, Method::KeepAlive, &request);
+        let denied = match cluster.in_time(beat).await {
             Ok(_) => None,
             Err(error) if error.kind() == ErrorKind::SessionLost => Some(Instant::now()),
             Err(_) => return None,

@@ -1,6 +1,5 @@
 //! A session as its users see it.
 
-use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
@@ -15,7 +14,7 @@ use super::ownership::Ownership;
 use super::suspend;
 use crate::cluster::{Cluster, ShardKey};
 use crate::runtime::{Tasks, lock};
-use crate::types::{Error, ErrorKind, Result};
+use crate::types::{Error, ErrorKind, Result, impl_debug};
 
 /// The session that owns a client's ephemeral records on one shard, from
 /// [`Client::session`](crate::Client::session).
@@ -176,11 +175,7 @@ impl Session {
     }
 }
 
-impl fmt::Debug for Session {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Session").field("id", &self.id()).field("shard", &self.shard()).finish()
-    }
-}
+impl_debug!(Session, it => id: it.id(), shard: it.shard());
 
 /// While this lives, its session's loss is announced in time even if the leader is cut off from
 /// its peers. See [`Session::lease`].

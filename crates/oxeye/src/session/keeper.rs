@@ -10,10 +10,9 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 use super::closing::close;
 use super::ownership::SessionAt;
-use super::{Session, SessionLoss, in_time, passing, suspend};
+use super::{Session, SessionLoss, Sessions, passing, suspend};
 use crate::cluster::{Cluster, ShardKey, on_leader};
 use crate::runtime::lock;
-use crate::session::Sessions;
 use crate::transport::Address;
 use crate::types::{Error, ErrorKind, Result};
 
@@ -144,18 +143,14 @@ async fn shards(cluster: &Cluster, session: &Session) -> Result<Vec<ShardKey>> {
 /// After a split each child expires its copy alone, so the oldest of their heartbeats counts.
 async fn beat_everywhere(cluster: &Cluster, session: &Session, prove: bool) -> Result<Instant> {
     let beats = shards(cluster, session).await?.into_iter().map(|shard| {
-        on_leader(
-            cluster,
-            shard,
-            cluster.config.session_timeout,
-            move |address: Address| async move {
-                let site = SessionAt { cluster, address: &address, shard, session };
-                site.beat(prove).await.inspect_err(|error| {
-                    site.disturb();
-                    *lock(&session.0.trouble) = Some(error.clone());
-                })
-            },
-        )
+        let beat = move |address: Address| async move {
+            let site = SessionAt { cluster, address: &address, shard, session };
+            site.beat(prove).await.inspect_err(|error| {
+                site.disturb();
+                *lock(&session.0.trouble) = Some(error.clone());
+            })
+        };
+        on_leader(cluster, shard, cluster.config.session_timeout, beat)
     });
     let sent = try_join_all(beats).await?.into_iter().min().expect("every hash has an owner");
     *lock(&session.0.trouble) = None;
@@ -181,7 +176,7 @@ impl SessionAt<'_> {
             result => result?,
         }
         if prove {
-            in_time(&cluster.config, cluster.pool.write_nothing(address, shard.id)).await?;
+            cluster.in_time(cluster.pool.write_nothing(address, shard.id)).await?;
         }
         Ok(sent)
     }
@@ -189,7 +184,7 @@ impl SessionAt<'_> {
     pub(super) async fn call(self, method: Method) -> Result<()> {
         let Self { cluster, address, shard, session } = self;
         let request = SessionRequest { shard: shard.id, session_id: session.id() };
-        in_time(&cluster.config, cluster.pool.unary::<Empty>(address, method, &request)).await?;
+        cluster.in_time(cluster.pool.unary::<Empty>(address, method, &request)).await?;
         Ok(())
     }
 }

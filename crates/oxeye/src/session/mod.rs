@@ -27,9 +27,9 @@ pub use handle::{Lease, Session};
 use ownership::SessionAt;
 
 use crate::cluster::{Cluster, ShardKey, on_leader};
-use crate::runtime::{Config, KeepAlive, Tasks, lock, within};
+use crate::runtime::{KeepAlive, Tasks, lock};
 use crate::stream::Updates;
-use crate::types::{Error, ErrorKind, Result};
+use crate::types::{Error, Result};
 
 pub(crate) use stored::Links;
 
@@ -97,15 +97,7 @@ impl Sessions {
 
     /// The session of the shard of a partition key, started if there is none.
     pub(crate) async fn for_key(self: &Arc<Self>, key: &[u8]) -> Result<Session> {
-        let find = async {
-            loop {
-                match self.for_shard(self.cluster.owner(key).await?).await {
-                    Err(error) if error.kind() == ErrorKind::ShardNotFound => {}
-                    result => return result,
-                }
-            }
-        };
-        self.cluster.while_open(find).await
+        self.cluster.while_open(self.cluster.on_owner(key, |shard| self.for_shard(shard))).await
     }
 
     /// The shard's session, started if there is none.
@@ -123,10 +115,9 @@ impl Sessions {
         // Repeating this is safe: a session whose id never arrived owns nothing, and expires.
         let create = |address| async move {
             let sent = suspend::now();
-            let create =
-                pool.unary::<CreateSessionResponse>(&address, Method::CreateSession, request);
-            let session =
-                Session::new(&self.cluster, shard, in_time(config, create).await?.session_id, sent);
+            let create = pool.unary(&address, Method::CreateSession, request);
+            let CreateSessionResponse { session_id } = cluster.in_time(create).await?;
+            let session = Session::new(&self.cluster, shard, session_id, sent);
             SessionAt { cluster, address: &address, shard, session: &session }.establish().await?;
             Ok(session)
         };
@@ -157,14 +148,6 @@ impl Sessions {
             }
         })
     }
-}
-
-/// Bounds one attempt, so that a call that hangs leaves time for another.
-pub(crate) async fn in_time<T>(
-    config: &Config,
-    attempt: impl Future<Output = Result<T>>,
-) -> Result<T> {
-    within(config.session_timeout / 3, attempt).await
 }
 
 /// A denial of a session that is still stored, as trouble to wait out.

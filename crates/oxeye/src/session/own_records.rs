@@ -5,12 +5,12 @@ use std::collections::VecDeque;
 use bytes::Bytes;
 use oxeye_proto::messages::Version;
 
+use super::Session;
 use super::ownership::SessionAt;
-use super::{Session, in_time};
-use crate::cluster::{ShardKey, direct};
+
 use crate::runtime::lock;
 use crate::transport::exact;
-use crate::types::{Error, ErrorKind, Result};
+use crate::types::Result;
 
 /// How many of its latest records a session remembers.
 const KEPT: usize = 16;
@@ -39,7 +39,7 @@ impl Session {
 impl SessionAt<'_> {
     /// Whether one of the session's records is still stored. There is no answer if it has none.
     pub(super) async fn has_own_record(self) -> Result<Option<bool>> {
-        let Self { cluster, address, shard, session } = self;
+        let Self { cluster, shard, session, .. } = self;
         let records = lock(&session.0.own_records).0.clone();
         if records.is_empty() {
             return Ok(None);
@@ -48,20 +48,9 @@ impl SessionAt<'_> {
         let gets: Vec<_> = records.iter().map(get).collect();
         // After a split they may all be on the other child.
         let owners = cluster.owners(session.0.shard.hashes);
-        let others = owners.await?.into_iter().filter(|&other: &ShardKey| other != shard);
+        let others = owners.await?.into_iter().filter(|&other| other != shard);
         for place in std::iter::once(shard).chain(others) {
-            let read = async {
-                match place == shard {
-                    true => cluster.pool.read(address, shard.id, gets.clone()).await,
-                    false => direct::read(cluster, place, gets.clone()).await,
-                }
-            };
-            let replies = match in_time(&cluster.config, read).await {
-                Err(error) if error.kind() == ErrorKind::ShardNotFound => {
-                    return Err(Error::unavailable("the session's shard was split"));
-                }
-                replies => replies?,
-            };
+            let replies = self.read_on(place, gets.clone()).await?;
             let mut stored = replies.iter().zip(&records);
             if stored.any(|(reply, (_, created))| {
                 reply.version.as_ref().is_some_and(|it| {

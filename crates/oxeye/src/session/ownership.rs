@@ -8,12 +8,12 @@ use std::collections::BTreeMap;
 use bytes::Bytes;
 use oxeye_proto::hash::key_hash;
 use oxeye_proto::internal;
-use oxeye_proto::messages::{PutRequest, Status, Version, WriteRequest};
+use oxeye_proto::messages::{GetRequest, GetResponse, PutRequest, Status, Version, WriteRequest};
 
 use prost::Message;
 
+use super::Session;
 use super::stored::Metadata;
-use super::{Session, in_time};
 use crate::cluster::{Cluster, ShardKey, direct};
 use crate::runtime::lock;
 use crate::transport::{Address, exact};
@@ -156,11 +156,10 @@ impl SessionAt<'_> {
 
     /// The version of the session's record, and whether it bears this client's identity.
     async fn read_record(self) -> Result<Option<(Version, bool)>> {
-        let Self { cluster, address, shard, session } = self;
+        let Self { cluster, shard, session, .. } = self;
         let gets =
             vec![exact(internal::session_key(session.id()), true), exact(internal::TERM, true)];
-        let mut replies =
-            in_time(&cluster.config, cluster.pool.read(address, shard.id, gets)).await?;
+        let mut replies = self.read_on(shard, gets).await?;
         let record = replies.swap_remove(0);
         let Some(version) = record.version else {
             // Every shard has a term, so a path that misses that one hides them all.
@@ -173,21 +172,29 @@ impl SessionAt<'_> {
     }
 
     async fn read_marker(self, key: &Bytes) -> Result<Option<Version>> {
-        let Self { cluster, address, shard, .. } = self;
-        let gets = vec![exact(key.clone(), true)];
-        let read = async {
-            if shard.hashes.contains(key_hash(key)) {
-                return cluster.pool.read(address, shard.id, gets).await;
-            }
-            // After a split it is on one child, and speaks for both.
-            direct::read(cluster, cluster.owner(key).await?, gets).await
+        // After a split it is on one child, and speaks for both.
+        let place = match self.shard.hashes.contains(key_hash(key)) {
+            true => self.shard,
+            false => self.cluster.in_time(self.cluster.owner(key)).await?,
         };
-        match in_time(&cluster.config, read).await {
-            Err(error) if error.kind() == ErrorKind::ShardNotFound => {
-                Err(Error::unavailable("the marker's shard was split"))
-            }
-            replies => Ok(replies?.swap_remove(0).version),
-        }
+        Ok(self.read_on(place, vec![exact(key.clone(), true)]).await?.swap_remove(0).version)
+    }
+
+    /// Reads from this very leader, or from that of `place` if it is another child.
+    pub(super) async fn read_on(
+        self,
+        place: ShardKey,
+        gets: Vec<GetRequest>,
+    ) -> Result<Vec<GetResponse>> {
+        let Self { cluster, address, shard, .. } = self;
+        let replies = match place == shard {
+            true => cluster.in_time(cluster.pool.read(address, shard.id, gets)).await,
+            false => cluster.in_time(direct::read(cluster, place, gets)).await,
+        };
+        replies.map_err(|error| match error.kind() {
+            ErrorKind::ShardNotFound => Error::unavailable("the session's shard was split"),
+            _ => error,
+        })
     }
 
     /// There is none if the write is refused.
@@ -205,10 +212,7 @@ impl SessionAt<'_> {
             ..PutRequest::default()
         };
         let write = WriteRequest { shard: Some(shard.id), puts: vec![put], ..Default::default() };
-        let put = || {
-            let put = cluster.pool.write(address, &write);
-            in_time(&cluster.config, put)
-        };
+        let put = || cluster.in_time(cluster.pool.write(address, &write));
         let mut result = put().await;
         // Some gateways refuse with a server's error, but one such error is no refusal.
         for _ in 0..2 {

@@ -1,7 +1,6 @@
 //! A subscription as others than its consumer see it, and consuming one through a callback.
 
 use std::any::Any;
-use std::fmt;
 use std::marker::PhantomData;
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
@@ -11,7 +10,7 @@ use futures_util::FutureExt;
 
 use super::{StatusSender, StatusWatch};
 use crate::runtime::{BoxFuture, KeepAlive, RunningCallback, Tasks};
-use crate::types::{Error, ErrorKind, Result, Status};
+use crate::types::{Error, ErrorKind, Result, Status, impl_debug};
 
 /// What a stream shares with its [`Control`].
 pub(crate) trait Subscription: Any + Send + Sync {
@@ -55,11 +54,7 @@ impl Control {
     }
 }
 
-impl fmt::Debug for Control {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Control").field("status", &self.status()).finish()
-    }
-}
+impl_debug!(Control, it => status: it.status());
 
 /// A subscription that feeds a callback. Clones share it, and dropping the last one closes it.
 ///
@@ -118,11 +113,7 @@ impl<S> Clone for Listener<S> {
     }
 }
 
-impl<S> fmt::Debug for Listener<S> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Listener").field("status", &self.status()).finish()
-    }
-}
+impl_debug!(Listener<S>, it => status: it.status());
 
 pub(crate) fn listen<S, F, Fut>(mut stream: S, mut callback: F) -> Listener<S>
 where

@@ -1,7 +1,6 @@
 //! The consumer's end of a subscription whose newer items can stand in for older ones.
 
 use std::collections::VecDeque;
-use std::fmt;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
@@ -11,7 +10,7 @@ use futures_util::FutureExt;
 
 use super::{ConsumerQueue, Control, Deliver, Listener, StatusSender, Subscription, listen};
 use crate::runtime::{BoxFuture, KeepAlive, Task, Tasks};
-use crate::types::{Error, Result};
+use crate::types::{Error, Result, impl_debug};
 
 /// A stream of [`SequenceUpdates`](crate::SequenceUpdates), [`ShardUpdates`](crate::ShardUpdates)
 /// or [`SessionLosses`](crate::SessionLosses). It keeps its client alive, and dropping it cancels
@@ -141,8 +140,4 @@ impl<T> Drop for Updates<T> {
     }
 }
 
-impl<T> fmt::Debug for Updates<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Updates").finish_non_exhaustive()
-    }
-}
+impl_debug!(Updates<T>);

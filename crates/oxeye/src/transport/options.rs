@@ -1,14 +1,14 @@
 //! The settings of connections.
 
+use std::io;
 use std::sync::Arc;
 use std::time::Duration;
-use std::{fmt, io};
 
 use tokio::io::{AsyncRead, AsyncWrite};
 
 use super::Token;
 use crate::runtime::{BoxFuture, Worker, in_range, positive};
-use crate::types::Result;
+use crate::types::{Result, impl_debug};
 
 /// The most connections to one node.
 pub(super) const MAX_CONNECTIONS: usize = 64;
@@ -80,8 +80,4 @@ impl Options {
     }
 }
 
-impl fmt::Debug for Options {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Options").field("addresses", &self.addresses).finish_non_exhaustive()
-    }
-}
+impl_debug!(Options, it => addresses: it.addresses);

@@ -13,7 +13,7 @@ use tokio_rustls::TlsConnector;
 use super::trust::Verifier;
 use super::{Address, Io, failure, file};
 use crate::runtime::lock;
-use crate::types::{Error, ErrorReason, Result};
+use crate::types::{Error, ErrorReason, Result, impl_debug};
 
 /// TLS settings. By default the server is verified against the system's roots, by its host name.
 ///
@@ -80,13 +80,14 @@ impl Tls {
         self.server_name = Some(name.into());
         self
     }
-}
 
-impl fmt::Debug for Tls {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Tls").field("server_name", &self.server_name).finish_non_exhaustive()
+    /// The authorities, and the identity.
+    fn parts(&self) -> [&[Pem]; 2] {
+        [&self.authorities, self.identity.as_slice().as_flattened()]
     }
 }
+
+impl_debug!(Tls, it => server_name: it.server_name);
 
 impl Pem {
     fn text(pem: impl AsRef<[u8]>) -> Self {
@@ -114,19 +115,17 @@ pub(super) struct Handshaker {
 
 /// The texts that last worked, and what was made of them.
 struct Loaded {
-    authorities: Vec<String>,
-    identity: Vec<String>,
+    /// Those of the two [parts](Tls::parts).
+    texts: [Vec<String>; 2],
     connector: TlsConnector,
 }
 
 impl Handshaker {
     pub(super) fn new(tls: &Tls) -> Result<Self> {
-        let authorities = read_all(&tls.authorities, &[])?;
-        let identity = read_all(tls.identity.as_slice().as_flattened(), &[])?;
-        let connector = connector(&authorities, &identity)?;
+        let texts = [read_all(tls.parts()[0], &[])?, read_all(tls.parts()[1], &[])?];
         Ok(Self {
             tls: Arc::new(tls.clone()),
-            loaded: Arc::new(Mutex::new(Loaded { authorities, identity, connector })),
+            loaded: Arc::new(Mutex::new(Loaded { connector: connector(&texts)?, texts })),
             server_name: tls.server_name.as_deref().map(server_name).transpose()?,
         })
     }
@@ -139,15 +138,14 @@ impl Handshaker {
     }
 
     async fn current(&self) -> Result<TlsConnector> {
-        let mut sources = self.tls.authorities.iter().chain(self.tls.identity.iter().flatten());
-        if !sources.any(|pem| matches!(pem, Pem::File(_))) {
+        if !self.tls.parts().into_iter().flatten().any(|pem| matches!(pem, Pem::File(_))) {
             return Ok(lock(&self.loaded).connector.clone());
         }
         let (tls, loaded) = (self.tls.clone(), self.loaded.clone());
         let refresh = move || {
             let mut loaded = lock(&loaded);
             // The two parts change apart, so that a broken one does not hold up the other.
-            let outcomes = [loaded.refresh_authorities(&tls), loaded.refresh_identity(&tls)];
+            let outcomes = [0, 1].map(|part| loaded.refresh(&tls, part));
             (loaded.connector.clone(), outcomes)
         };
         let (connector, outcomes) =
@@ -160,20 +158,12 @@ impl Handshaker {
 }
 
 impl Loaded {
-    fn refresh_authorities(&mut self, tls: &Tls) -> Result<()> {
-        let authorities = read_all(&tls.authorities, &self.authorities)?;
-        if authorities != self.authorities {
-            self.connector = connector(&authorities, &self.identity)?;
-            self.authorities = authorities;
-        }
-        Ok(())
-    }
-
-    fn refresh_identity(&mut self, tls: &Tls) -> Result<()> {
-        let identity = read_all(tls.identity.as_slice().as_flattened(), &self.identity)?;
-        if identity != self.identity {
-            self.connector = connector(&self.authorities, &identity)?;
-            self.identity = identity;
+    /// Reads one of the two parts again.
+    fn refresh(&mut self, tls: &Tls, part: usize) -> Result<()> {
+        let mut texts = self.texts.clone();
+        texts[part] = read_all(tls.parts()[part], &self.texts[part])?;
+        if texts != self.texts {
+            *self = Self { connector: connector(&texts)?, texts };
         }
         Ok(())
     }
@@ -184,7 +174,7 @@ fn read_all(sources: &[Pem], last: &[String]) -> Result<Vec<String>> {
 }
 
 /// `identity` is a chain and its key, or empty.
-fn connector(authorities: &[String], identity: &[String]) -> Result<TlsConnector> {
+fn connector([authorities, identity]: &[Vec<String>; 2]) -> Result<TlsConnector> {
     let (mut roots, mut given) = (RootCertStore::empty(), Vec::new());
     for pem in authorities {
         given.extend(certificates("the CA", pem)?);
@@ -209,7 +199,7 @@ fn connector(authorities: &[String], identity: &[String]) -> Result<TlsConnector
         .map_err(Error::config)?
         .dangerous()
         .with_custom_certificate_verifier(Arc::new(verifier));
-    let mut config = match identity {
+    let mut config = match &identity[..] {
         [chain, key] => {
             // The parser's errors can quote the key, so they are not passed on.
             let key = PrivateKeyDer::from_pem_slice(key.as_bytes())

@@ -12,7 +12,7 @@ use tokio::time::{Instant, timeout_at};
 
 use super::file;
 use crate::runtime::{BoxFuture, lock};
-use crate::types::{Error, ErrorKind, Result};
+use crate::types::{Error, ErrorKind, Result, impl_debug};
 
 /// How long a token file's content is used before the file is read again.
 const FILE_REFRESH: Duration = Duration::from_secs(1);
@@ -185,11 +185,7 @@ fn header(token: &str) -> Result<HeaderValue> {
     Err(Error::config(problem))
 }
 
-impl fmt::Debug for Token {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Token").finish_non_exhaustive()
-    }
-}
+impl_debug!(Token);
 
 #[cfg(test)]
 mod tests {

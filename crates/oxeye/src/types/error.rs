@@ -194,6 +194,11 @@ impl Error {
         matches!(self.kind(), ErrorKind::Unavailable | ErrorKind::Timeout)
     }
 
+    /// Whether another attempt may well succeed, on this shard or on its children.
+    pub(crate) fn is_transient_or_split(&self) -> bool {
+        self.is_transient() || self.kind() == ErrorKind::ShardNotFound
+    }
+
     /// Makes an error, as for your own tests.
     pub fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
         // Messages quote servers and proxies, which in turn quote keys.

@@ -2,6 +2,7 @@
 //!
 //! Nothing here does I/O, and it imports no other layer.
 
+mod debug;
 mod error;
 mod event;
 mod health;
@@ -10,6 +11,7 @@ mod record;
 #[cfg(feature = "serde")]
 mod serialize;
 
+pub(crate) use debug::impl_debug;
 pub use error::{Error, ErrorKind, ErrorReason, Result};
 pub use event::{Event, GapReason};
 pub use health::{Health, State, Status};

@@ -15,6 +15,7 @@ mod queues;
 mod real_cluster;
 mod real_work;
 mod registrations;
+mod replication;
 mod shared;
 #[path = "../support/mod.rs"]
 mod support;

@@ -1,6 +1,5 @@
 //! Holding one job. A task takes it, watches it and ends the hold, so dropping a caller strands none.
 
-use std::fmt;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -13,7 +12,7 @@ use super::store::{Stored, Swap};
 use super::worker::{Ownership, Worker};
 use crate::recipes::retry::severity;
 use crate::runtime::{KeepAlive, lock};
-use crate::types::{Error, ErrorKind, Result, Value};
+use crate::types::{Error, ErrorKind, Result, Value, impl_debug};
 
 /// A job that this worker holds, from [`Queue::take`](crate::Queue::take). It keeps its client
 /// alive, and dropping it gives the job back.
@@ -124,11 +123,7 @@ impl Drop for Job {
     }
 }
 
-impl fmt::Debug for Job {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Job").field("id", &self.id()).field("attempt", &self.attempt()).finish()
-    }
-}
+impl_debug!(Job, it => id: it.id(), attempt: it.attempt());
 
 /// Tries for the candidate `number`.
 pub(super) async fn take(

@@ -15,7 +15,6 @@ mod search;
 mod store;
 mod worker;
 
-use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::SystemTime;
@@ -35,7 +34,7 @@ pub(super) use worker::Workers;
 use super::Recipes;
 use super::retry::may_pass;
 use crate::runtime::{KeepAlive, Severity};
-use crate::types::{Error, ErrorKind, Key, Result, Value};
+use crate::types::{Error, ErrorKind, Key, Result, Value, impl_debug};
 
 /// The largest value of a job. Each take and each give-back writes it again.
 pub const MAX_JOB_BYTES: usize = 16 << 20;
@@ -230,8 +229,4 @@ impl Queue {
     }
 }
 
-impl fmt::Debug for Queue {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Queue").field("name", &self.name).finish_non_exhaustive()
-    }
-}
+impl_debug!(Queue, it => name: it.name);

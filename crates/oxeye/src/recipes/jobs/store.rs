@@ -120,8 +120,10 @@ impl Store {
     pub(super) async fn append(&self, content: &Content) -> Result<Stored> {
         let (content, version) = (content.with(State::Draft), self.new_version(State::Draft));
         let put = self.put(self.jobs.prefix.clone(), &content, version);
-        let put =
-            self.recipes().requests.write(request::Put { sequence: Some(vec![1]), ..put }).await?;
+        let put = self
+            .recipes()
+            .write_replicated(request::Put { sequence: Some(vec![1]), ..put })
+            .await?;
         let number = self.jobs.number(&put.key).filter(|_| put.version.id == version);
         let why = "the server does not store a job under the key and version that it is given";
         let number =
@@ -162,7 +164,7 @@ impl Store {
             request::Put { if_version: Some(old), ..self.put(key, &new.content, new.version) };
         let (mut retries, mut unknown) = (self.recipes().cluster.retry_policy(), None);
         loop {
-            let error = match self.recipes().requests.write(put.clone()).await {
+            let error = match self.recipes().write_replicated(put.clone()).await {
                 Ok(put) => {
                     return Ok(Swap::Done(Stored {
                         written_ms: put.version.modified_ms,

@@ -3,7 +3,6 @@
 mod feed;
 mod table;
 
-use std::fmt;
 use std::sync::Arc;
 
 use feed::{Feed, Parser};
@@ -16,7 +15,7 @@ use crate::cluster::Cluster;
 use crate::requests::request;
 use crate::runtime::KeepAlive;
 use crate::stream::{StatusSender, StatusWatch};
-use crate::types::{Error, Key, Result, Status};
+use crate::types::{Error, Key, Result, Status, impl_debug};
 
 impl Recipes {
     pub(crate) async fn live_value<T: Send + Sync + 'static>(
@@ -175,14 +174,6 @@ impl<T> Clone for LiveMap<T> {
     }
 }
 
-impl<T> fmt::Debug for LiveValue<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("LiveValue").field("key", &self.key).finish_non_exhaustive()
-    }
-}
+impl_debug!(LiveValue<T>, it => key: it.key);
 
-impl<T> fmt::Debug for LiveMap<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("LiveMap").field("mirror", &self.mirror).finish_non_exhaustive()
-    }
-}
+impl_debug!(LiveMap<T>, it => mirror: it.mirror);

@@ -1,6 +1,5 @@
 //! The stream of a mirror's changes.
 
-use std::fmt;
 use std::pin::Pin;
 use std::sync::Mutex;
 use std::task::{Context, Poll};
@@ -11,7 +10,7 @@ use futures_util::stream::{self, BoxStream, StreamExt};
 use super::snapshot::Difference;
 use super::{Mirror, Snapshot};
 use crate::runtime::lock;
-use crate::types::{ErrorKind, Record, Result};
+use crate::types::{ErrorKind, Record, Result, impl_debug};
 
 /// A change of a [`Mirror`].
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -80,8 +79,4 @@ impl Stream for Changes {
     }
 }
 
-impl fmt::Debug for Changes {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Changes").finish_non_exhaustive()
-    }
-}
+impl_debug!(Changes);

@@ -13,7 +13,6 @@ mod shard_sync;
 mod snapshot;
 mod unconfirmed;
 
-use std::fmt;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -27,7 +26,7 @@ use round::Source;
 use crate::recipes::Recipes;
 use crate::runtime::{KeepAlive, Task, Tasks};
 use crate::stream::{StatusSender, StatusWatch};
-use crate::types::{Error, Key, PutResult, Record, Result, Status};
+use crate::types::{Error, Key, PutResult, Record, Result, Status, impl_debug};
 use crate::watch::Subscribe;
 
 pub use snapshot::{Records, Snapshot};
@@ -232,8 +231,4 @@ impl Mirror {
     }
 }
 
-impl fmt::Debug for Mirror {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Mirror").field("prefix", &self.0.prefix).finish_non_exhaustive()
-    }
-}
+impl_debug!(Mirror, it => prefix: it.0.prefix);

@@ -1,11 +1,10 @@
 //! A sorted table whose copies share every part that has not changed.
 
 use std::cmp::Ordering;
-use std::fmt;
 use std::sync::Arc;
 
 use super::Change;
-use crate::types::{KeyOrder, Record};
+use crate::types::{KeyOrder, Record, impl_debug};
 
 /// The most records in a chunk. A change copies one chunk and the list of chunks.
 const CHUNK: usize = 256;
@@ -136,11 +135,7 @@ impl Snapshot {
     }
 }
 
-impl fmt::Debug for Snapshot {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Snapshot").field("len", &self.len).finish_non_exhaustive()
-    }
-}
+impl_debug!(Snapshot, it => len: it.len);
 
 impl<'a> IntoIterator for &'a Snapshot {
     type Item = &'a Record;

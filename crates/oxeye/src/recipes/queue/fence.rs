@@ -1,13 +1,11 @@
 //! Whether a claim still holds, for writes that depend on it.
 
-use std::fmt;
-
 use oxeye_proto::latest;
 
 use super::claim::removed;
 use super::entry::Attempt;
 use crate::recipes::UpdateRequest;
-use crate::types::{Error, ErrorKind, Key, Record, Result, Value};
+use crate::types::{Error, ErrorKind, Key, Record, Result, Value, impl_debug};
 
 /// Ties an [update](crate::Update::fenced) to a lock or a lead. It does not keep that held.
 ///
@@ -64,8 +62,4 @@ impl Fence {
     }
 }
 
-impl fmt::Debug for Fence {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Fence").field("token", &self.number).finish_non_exhaustive()
-    }
-}
+impl_debug!(Fence, it => token: it.number);

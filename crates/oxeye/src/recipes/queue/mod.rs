@@ -30,7 +30,7 @@ use crate::cluster::{Target, on_leader};
 use crate::recipes::Recipes;
 use crate::requests::{Reply, Rows, request};
 use crate::runtime::KeepAlive;
-use crate::session::{ForeignSession, Session, in_time};
+use crate::session::{ForeignSession, Session};
 use crate::transport::exact;
 use crate::types::{Error, ErrorKind, Key, PutResult, Record, Result, Value};
 use crate::watch::Notifications;
@@ -111,7 +111,7 @@ impl Queue {
         let (cluster, key) = (&*self.recipes.cluster, self.layout.key(number));
         let (shard, get) = (cluster.owner(&self.layout.prefix).await?, &exact(key.clone(), true));
         let read = |address| async move {
-            in_time(&cluster.config, cluster.pool.read(&address, shard.id, vec![get.clone()])).await
+            cluster.in_time(cluster.pool.read(&address, shard.id, vec![get.clone()])).await
         };
         let reply =
             on_leader(cluster, shard, cluster.config.session_timeout, read).await?.swap_remove(0);

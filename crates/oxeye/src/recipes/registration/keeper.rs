@@ -40,7 +40,7 @@ pub(super) struct Keeper {
 
 impl Keeper {
     pub(super) fn new(recipes: Arc<Recipes>, key: Key, value: Value) -> Self {
-        let share = Share::new(&recipes, &key);
+        let share = Share::new(&recipes.registered, &key);
         let (sessions, report, status) = Default::default();
         Self { recipes, key, values: vec![value].into(), share, sessions, report, status }
     }

@@ -3,7 +3,6 @@
 mod keeper;
 mod slots;
 
-use std::fmt;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
@@ -19,7 +18,7 @@ use crate::recipes::Recipes;
 use crate::runtime::{KeepAlive, lock};
 use crate::session::Session;
 use crate::stream::{StatusSender, StatusWatch};
-use crate::types::{Error, Key, Result, Status, Value};
+use crate::types::{Error, Key, Result, Status, Value, impl_debug};
 
 /// How long a deregistration is waited for. A process that stops has little time, and the record
 /// goes with the session anyway.
@@ -188,8 +187,4 @@ impl Registration {
     }
 }
 
-impl fmt::Debug for Registration {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Registration").field("registered", &self.is_registered()).finish()
-    }
-}
+impl_debug!(Registration, it => registered: it.is_registered());

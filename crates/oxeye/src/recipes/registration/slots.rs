@@ -2,79 +2,55 @@
 //!
 //! Their records can be alike in value, identity and session, so only the client knows whose it is.
 
-use std::collections::BTreeMap;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
 
-use crate::recipes::Recipes;
+use crate::recipes::turns::{Place, Turns};
 use crate::runtime::lock;
 use crate::types::{Key, Value};
 
-#[derive(Default)]
-pub(in crate::recipes) struct Slots {
-    by_key: Mutex<BTreeMap<Key, Arc<Slot>>>,
-    serial: AtomicU64,
-}
+/// Each key has the registration that has put its record last, or may have.
+pub(in crate::recipes) type Slots = Turns<Mutex<Option<Owner>>>;
 
-#[derive(Default)]
-struct Slot {
-    /// Held by whoever writes the key.
-    turn: tokio::sync::Mutex<()>,
-    /// The registration that has put the record last, or may have.
-    owner: Mutex<Option<Owner>>,
-}
-
-pub(super) type Owner = (u64, Value);
+/// A registration's serial number, and the value that it has put.
+type Owner = (u64, Value);
 
 /// One registration's share of its key's slot.
 pub(super) struct Share {
-    recipes: Arc<Recipes>,
-    key: Key,
+    place: Place<Mutex<Option<Owner>>>,
     serial: u64,
-    /// It is only taken in `drop`.
-    slot: Option<Arc<Slot>>,
 }
 
 impl Share {
-    pub(super) fn new(recipes: &Arc<Recipes>, key: &Key) -> Self {
-        let slots = &recipes.registered;
-        let slot = lock(&slots.by_key).entry(key.clone()).or_default().clone();
-        let serial = slots.serial.fetch_add(1, Relaxed);
-        Self { recipes: recipes.clone(), key: key.clone(), serial, slot: Some(slot) }
+    pub(super) fn new(slots: &Slots, key: &Key) -> Self {
+        static SERIAL: AtomicU64 = AtomicU64::new(0);
+        Self { place: slots.place(key), serial: SERIAL.fetch_add(1, Relaxed) }
     }
 
-    fn slot(&self) -> &Slot {
-        self.slot.as_ref().expect("it is there until the drop")
-    }
-
+    /// It is held by whoever writes the key.
     pub(super) async fn turn(&self) -> tokio::sync::MutexGuard<'_, ()> {
-        self.slot().turn.lock().await
+        self.place.turn().await
     }
 
     /// Becomes the owner, and returns the one before.
     pub(super) fn take_over(&self, value: &Value) -> Option<Owner> {
-        lock(&self.slot().owner).replace((self.serial, value.clone()))
+        lock(self.place.shared()).replace((self.serial, value.clone()))
     }
 
     /// Undoes [`take_over`](Self::take_over), within the same turn.
     pub(super) fn hand_back(&self, owner: Option<Owner>) {
-        *lock(&self.slot().owner) = owner;
+        *lock(self.place.shared()) = owner;
     }
 
     /// Whether a record of this client with `value` is another registration's.
     pub(super) fn is_anothers(&self, value: &Value) -> bool {
-        let owner = lock(&self.slot().owner);
+        let owner = lock(self.place.shared());
         owner.as_ref().is_some_and(|(serial, put)| *serial != self.serial && put == value)
     }
 }
 
 impl Drop for Share {
     fn drop(&mut self) {
-        lock(&self.slot().owner).take_if(|(serial, _)| *serial == self.serial);
-        let mut by_key = lock(&self.recipes.registered.by_key);
-        self.slot = None;
-        if by_key.get(&self.key).is_some_and(|slot| Arc::strong_count(slot) == 1) {
-            by_key.remove(&self.key);
-        }
+        lock(self.place.shared()).take_if(|(serial, _)| *serial == self.serial);
     }
 }

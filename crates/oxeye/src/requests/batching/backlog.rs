@@ -134,7 +134,7 @@ async fn admit<'a, J: Job>(
     since: Instant,
 ) -> Result<SemaphorePermit<'a>> {
     // The time behind other jobs counts, or each would add a whole timeout for those after it.
-    if ticket.named.is_some() {
+    if ticket.unplaced().is_some() {
         let cluster = &dispatcher.cluster;
         let left = cluster.config.request_timeout.saturating_sub(since.elapsed());
         cluster.while_open(cluster.router.map(left)).await?;

@@ -73,7 +73,7 @@ impl<J: Job> Dispatcher<J> {
         ticket: &mut Ticket,
         size: usize,
     ) -> Option<SemaphorePermit<'_>> {
-        if let Some(id) = ticket.named {
+        if let Some(id) = ticket.unplaced() {
             ticket.hashes =
                 HashRange::point(self.cluster.router.current()?.by_id(id).ok()?.hashes.min);
         }
@@ -86,7 +86,7 @@ impl<J: Job> Dispatcher<J> {
         ticket: &mut Ticket,
         size: usize,
     ) -> Result<SemaphorePermit<'_>> {
-        if let Some(id) = ticket.named {
+        if let Some(id) = ticket.unplaced() {
             ticket.hashes = HashRange::point(self.cluster.shard_map().await?.by_id(id)?.hashes.min);
         }
         self.room.acquire_many(self.cost(size)).await.map_err(|_| self.cluster.tasks.closed_error())

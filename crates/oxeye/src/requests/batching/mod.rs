@@ -87,6 +87,18 @@ impl Ticket {
         Self { hashes, named, deadline: None, share: None }
     }
 
+    /// Has the job fail unless its hash belongs to this `shard`, if one is given.
+    #[inline]
+    pub(crate) fn only_on(self, shard: Option<i64>) -> Self {
+        Self { named: shard.or(self.named), ..self }
+    }
+
+    /// The shard that it names, if its hash is still to be taken from that.
+    #[inline]
+    fn unplaced(&self) -> Option<i64> {
+        self.named.filter(|_| self.hashes == HashRange::ALL)
+    }
+
     /// The hash of an operation on one shard.
     #[inline]
     pub(crate) fn hash(&self) -> u32 {

@@ -23,7 +23,7 @@ const BATCHES: Span = Span {
 };
 
 impl request::Scan {
-    pub(super) fn validate(&self) -> Result<()> {
+    pub(crate) fn validate(&self) -> Result<()> {
         if self.atomic && self.depends_on_order() {
             return Err(Error::invalid("an atomic scan takes a range, and no prefix or index"));
         }

@@ -8,11 +8,11 @@ use oxeye_proto::messages::{
 };
 use oxeye_proto::method::Method;
 use oxeye_proto::{frame, internal};
-use tokio::time::timeout;
 
 use super::garbled::{self, Levels};
 use super::plan::{Plan, Span};
 use crate::cluster::{Cluster, ShardKey, direct, on_leader};
+use crate::runtime::within;
 use crate::transport::{Call, decode, is_found, unknown_status};
 use crate::types::{Error, Result};
 
@@ -119,10 +119,7 @@ impl Reader {
     async fn message(&mut self, span: Span) -> Result<Option<Bytes>> {
         let (cluster, time_limit) = (&*self.cluster, self.cluster.config.request_timeout);
         if let Some(call) = &mut self.call {
-            match timeout(time_limit, call.message())
-                .await
-                .map_err(|_| Error::timeout(time_limit, None))?
-            {
+            match within(time_limit, async { Ok(call.message().await) }).await? {
                 Err(error)
                     if error.is_transient() && self.resumes && self.cuts < FRUITLESS_CUTS =>
                 {

@@ -1,7 +1,5 @@
 //! The task of a list or a scan, and the stream of its rows.
 
-use std::fmt;
-
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
@@ -15,7 +13,7 @@ use tracing::Instrument;
 use super::shard_scan::Row;
 use crate::requests::{Requests, request};
 use crate::runtime::{KeepAlive, Task, Tasks};
-use crate::types::{Error, ErrorKind, Result};
+use crate::types::{Error, ErrorKind, Result, impl_debug};
 
 impl Requests {
     /// Returns once the first rows have come.
@@ -103,8 +101,4 @@ impl<T: Unpin> Stream for Rows<T> {
     }
 }
 
-impl<T> fmt::Debug for Rows<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Rows").finish_non_exhaustive()
-    }
-}
+impl_debug!(Rows<T>);

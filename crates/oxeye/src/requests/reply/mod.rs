@@ -3,7 +3,6 @@
 mod buffer;
 mod decode;
 
-use std::fmt;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
@@ -11,7 +10,7 @@ use sync_wrapper::SyncWrapper;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::runtime::{BoxFuture, KeepAlive, Tasks};
-use crate::types::{Error, ErrorKind, Key, Result};
+use crate::types::{Error, ErrorKind, Key, Result, impl_debug};
 
 pub(crate) use buffer::{Answer, Delivery, ReplySlot, ReplyWriter, SLOTS};
 pub(crate) use decode::Decode;
@@ -20,18 +19,9 @@ pub(crate) use decode::Decode;
 ///
 /// Dropping the reply of a write's `send` does not withdraw the write. Dropping that of a plain
 /// `.await` withdraws a write that has not left yet.
-pub struct Reply<T>(Pending<T>);
-
-struct Pending<T> {
+pub struct Reply<T> {
     stage: Stage<T>,
     keep_alive: KeepAlive,
-}
-
-impl<T> Stage<T> {
-    #[inline]
-    fn reply(self) -> Reply<T> {
-        Reply(Pending { stage: self, keep_alive: KeepAlive::default() })
-    }
 }
 
 enum Stage<T> {
@@ -52,28 +42,31 @@ impl<T: Send + 'static> Reply<T> {
         T: Decode,
     {
         slot.is_write = T::IS_WRITE;
-        Stage::Queued { slot, key, poll }.reply()
+        Self { stage: Stage::Queued { slot, key, poll }, keep_alive: KeepAlive::default() }
     }
 
     pub(crate) fn boxed(future: impl Future<Output = Result<T>> + Send + 'static) -> Self {
-        Stage::Boxed(SyncWrapper::new(Box::pin(future))).reply()
+        Self {
+            stage: Stage::Boxed(SyncWrapper::new(Box::pin(future))),
+            keep_alive: KeepAlive(None),
+        }
     }
 
     /// Makes it fit for a user to hold.
     #[inline]
     pub(crate) fn keeping(self, keep_alive: KeepAlive) -> Self {
-        Self(Pending { keep_alive, ..self.0 })
+        Self { keep_alive, ..self }
     }
 
     /// Whether the operation goes on while this is not polled.
     #[inline]
     pub(crate) fn is_sent(&self) -> bool {
-        !matches!(self.0.stage, Stage::Boxed(_))
+        !matches!(self.stage, Stage::Boxed(_))
     }
 
     /// Lets a user's operation go on in a task, until the result is dropped.
     pub(crate) fn in_background(self) -> Self {
-        let keep_alive = self.0.keep_alive.clone();
+        let keep_alive = self.keep_alive.clone();
         let tasks = keep_alive.0.as_ref().map(|owner| &owner.tasks);
         let Some(tasks) = tasks.filter(|tasks| !tasks.has_failed()) else { return self };
         let task = AbortOnDropHandle::new(tasks.runtime().spawn(self));
@@ -115,7 +108,7 @@ impl<T> Future for Reply<T> {
 
     #[inline]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<T>> {
-        let Pending { stage, keep_alive: KeepAlive(owner) } = &mut self.0;
+        let Self { stage, keep_alive: KeepAlive(owner) } = &mut *self;
         let tasks = owner.as_deref().map(|owner| &owner.tasks);
         if let Some(Err(forked)) = tasks.map(Tasks::check_process) {
             // The parent goes on with a write that was queued before the fork.
@@ -137,8 +130,4 @@ impl<T> Future for Reply<T> {
     }
 }
 
-impl<T> fmt::Debug for Reply<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Reply").finish_non_exhaustive()
-    }
-}
+impl_debug!(Reply<T>);

@@ -347,18 +347,14 @@ impl Batcher {
             Done::Confirmed(_, Err(error)) => self.queue.fail_all(&error),
             Done::Session(Ok(session)) => self.session = Some(session),
             Done::Highest(prefix, Ok(found)) => self.check_sequence(prefix, &found),
-            // The jobs' own deadlines, or the handover, settle these.
-            Done::Session(Err(error))
-            | Done::Highest(_, Err(error))
-            | Done::Examined(_, Err(error))
-                if error.is_transient() || error.kind() == ErrorKind::ShardNotFound =>
-            {
-                self.queue.blame(error)
-            }
+
             Done::Session(Err(error))
             | Done::Highest(_, Err(error))
             | Done::Examined(_, Err(error)) => {
-                if self.need().is_some() {
+                if error.is_transient_or_split() {
+                    // The jobs' own deadlines, or the handover, settle this.
+                    self.queue.blame(error);
+                } else if self.need().is_some() {
                     self.queue.fail_front(error);
                 }
             }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use oxeye_proto::fields::{self, Field};
 use oxeye_proto::frame::bytes_field;
-use oxeye_proto::hash::{HashRange, key_hash};
+
 use oxeye_proto::messages::PutRequest;
 use prost::Message;
 
@@ -13,7 +13,7 @@ use super::hazard::Hazards;
 use super::job::{Flags, Operation, PutOptions, Replies, WriteJob};
 use super::validate;
 use crate::cluster::Target;
-use crate::requests::batching::{Dispatcher, Group, Ticket};
+use crate::requests::batching::{Dispatcher, Group};
 use crate::requests::reply::{ReplySlot, ReplyWriter};
 use crate::requests::request::{self, Ephemeral};
 use crate::types::{Key, Result};
@@ -46,7 +46,7 @@ impl request::Put {
         withdrawable: bool,
     ) -> Option<Result<ReplySlot>> {
         let (size, cluster) = (self.size_as_member()?, &writes.cluster);
-        let mut ticket = Ticket::new(&self.target, || HashRange::point(key_hash(&self.key)));
+        let mut ticket = self.ticket();
         let room = writes.try_admit_in_order(&mut ticket, size)?;
         let (timer, flags) =
             (cluster.metrics.operation("put"), Flags { withdrawable, ..self.flags() });

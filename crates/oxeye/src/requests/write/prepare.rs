@@ -88,6 +88,11 @@ impl request::Put {
     }
 
     #[inline]
+    pub(super) fn ticket(&self) -> Ticket {
+        ticket(&self.target, &self.key).only_on(self.only_on)
+    }
+
+    #[inline]
     pub(super) fn flags(&self) -> Flags {
         Flags { may_create: self.if_version < Some(0), ..flags(self.repeatable) }
     }
@@ -106,6 +111,7 @@ impl request::Put {
             key: _,
             value: _,
             repeatable: _,
+            only_on: _,
         } if indexes.is_empty())
     }
 
@@ -134,10 +140,9 @@ impl Write for request::Put {
 
     fn into_job(self) -> (WriteJob, Result<()>) {
         let (options, flags) = (self.has_options().then(|| put_options(&self)), self.flags());
-        let Self { key, value, target, .. } = self;
+        let (ticket, Self { key, value, .. }) = (self.ticket(), self);
         let checked = validate::put(&key, &value, options.as_deref());
-        let put = Operation::Put { value, options };
-        (WriteJob::new(ticket(&target, &key), key, put, flags), checked)
+        (WriteJob::new(ticket, key, Operation::Put { value, options }, flags), checked)
     }
 
     #[inline]
@@ -185,16 +190,8 @@ impl Write for request::DeleteRange {
     fn into_job(self) -> (WriteJob, Result<()>) {
         let Self { start, end, target, repeatable } = self;
         let checked = validate::delete_range(&start, &end);
-        let delete = Operation::DeleteRange { end };
-        (
-            WriteJob::new(
-                Ticket::new(&target, || HashRange::ALL),
-                start,
-                delete,
-                flags(repeatable),
-            ),
-            checked,
-        )
+        let ticket = Ticket::new(&target, || HashRange::ALL);
+        (WriteJob::new(ticket, start, Operation::DeleteRange { end }, flags(repeatable)), checked)
     }
 }
 
@@ -203,6 +200,7 @@ fn flags(repeatable: bool) -> Flags {
     Flags { repeatable, ..Flags::default() }
 }
 
+#[inline]
 fn ticket(target: &Target, key: &Key) -> Ticket {
     Ticket::new(target, || HashRange::point(key_hash(key)))
 }

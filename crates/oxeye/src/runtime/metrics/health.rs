@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
-use super::{Instruments, Label, Metrics, Sum};
+use super::{Instrument, Instruments, Label, Metrics};
 use crate::runtime::lock;
 use crate::types::{Health, State};
 
@@ -43,13 +43,13 @@ impl Shown {
         let (old, new) = (before.as_ref().map(|h| h.state), health.map(|h| h.state));
         for (state, change) in [(old, -1), (new, 1)] {
             if let Some(state) = state.filter(|_| old != new) {
-                self.add(Sum::SubscriptionShards, change, shard, Some(state));
+                self.add(Instrument::SubscriptionShards, change, shard, Some(state));
             }
         }
         let (before, Some(health)) = (before.unwrap_or_default(), health) else { return };
         for (sum, old, new) in [
-            (Sum::Renewals, before.renewals, health.renewals),
-            (Sum::Failures, before.failures, health.failures),
+            (Instrument::Renewals, before.renewals, health.renewals),
+            (Instrument::Failures, before.failures, health.failures),
         ] {
             if new > old {
                 self.add(sum, (new - old) as i64, shard, None);
@@ -57,20 +57,24 @@ impl Shown {
         }
     }
 
-    fn add(&self, sum: Sum, value: i64, shard: Option<i64>, state: Option<State>) {
+    fn add(&self, sum: Instrument, value: i64, shard: Option<i64>, state: Option<State>) {
         let labels = [
             Some(("subscription", Label::Text(self.subscription))),
             shard.map(|shard| ("shard", Label::Number(shard))),
             state.map(|state| ("state", Label::Text(name(state)))),
         ];
-        self.instruments.add(sum, value, &labels.into_iter().flatten().collect::<Vec<_>>());
+        self.instruments.record(
+            sum,
+            value as f64,
+            &labels.into_iter().flatten().collect::<Vec<_>>(),
+        );
     }
 }
 
 impl Drop for Shown {
     fn drop(&mut self) {
         for (&shard, health) in lock(&self.shards).iter() {
-            self.add(Sum::SubscriptionShards, -1, shard, Some(health.state));
+            self.add(Instrument::SubscriptionShards, -1, shard, Some(health.state));
         }
     }
 }

@@ -27,8 +27,9 @@ enum Label {
     Number(i64),
 }
 
-#[derive(Clone, Copy)]
-enum Sum {
+/// What is measured. Its name and description are in [`INSTRUMENTS`].
+#[derive(Clone, Copy, PartialEq)]
+enum Instrument {
     Pending,
     Retries,
     Sessions,
@@ -38,33 +39,37 @@ enum Sum {
     Failures,
     Events,
     Gaps,
-}
-
-#[derive(Clone, Copy)]
-enum Distribution {
     OperationDuration,
     BatchDuration,
     BatchOperations,
     BatchSize,
 }
 
-/// The names of the sums and of the distributions, in their order.
-const SUMS: [&str; 9] = [
-    "oxeye.operations.pending",
-    "oxeye.retries",
-    "oxeye.sessions.open",
-    "oxeye.sessions.lost",
-    "oxeye.subscription.shards",
-    "oxeye.subscription.renewals",
-    "oxeye.subscription.failures",
-    "oxeye.notifications.events",
-    "oxeye.notifications.gaps",
-];
-const DISTRIBUTIONS: [&str; 4] = [
-    "oxeye.operation.duration",
-    "oxeye.batch.duration",
-    "oxeye.batch.operations",
-    "oxeye.batch.size",
+/// A sum that only rises, one that falls too, or a distribution of some unit.
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Total,
+    Level,
+    Seconds,
+    Operations,
+    Bytes,
+}
+
+/// In the order of [`Instrument`].
+const INSTRUMENTS: [(&str, Kind, &str); 13] = [
+    ("oxeye.operations.pending", Kind::Level, "Operations that have no result yet"),
+    ("oxeye.retries", Kind::Total, "Failed attempts that another may follow"),
+    ("oxeye.sessions.open", Kind::Level, "Sessions that are being renewed"),
+    ("oxeye.sessions.lost", Kind::Total, "Sessions that ended while their client was open"),
+    ("oxeye.subscription.shards", Kind::Level, "Subscriptions to a shard, by their state"),
+    ("oxeye.subscription.renewals", Kind::Total, "Calls replaced as a matter of routine"),
+    ("oxeye.subscription.failures", Kind::Total, "Calls and checks that failed"),
+    ("oxeye.notifications.events", Kind::Total, "Events handed to consumers"),
+    ("oxeye.notifications.gaps", Kind::Total, "Gaps handed to consumers"),
+    ("oxeye.operation.duration", Kind::Seconds, "From a call to its result"),
+    ("oxeye.batch.duration", Kind::Seconds, "From sending a batch to its reply"),
+    ("oxeye.batch.operations", Kind::Operations, "Operations per batch"),
+    ("oxeye.batch.size", Kind::Bytes, "Bytes per batch, as it is sent"),
 ];
 
 /// Where measurements go.
@@ -75,16 +80,9 @@ struct Instruments {
 }
 
 impl Instruments {
-    fn add(&self, sum: Sum, value: i64, labels: &[(&'static str, Label)]) {
-        self.totals.iter().for_each(|it| it.add(SUMS[sum as usize], value as f64, false, labels));
-        #[cfg(feature = "otel")]
-        self.otel.iter().for_each(|it| it.add(sum, value, labels));
-    }
-
-    fn record(&self, which: Distribution, value: f64, labels: &[(&'static str, Label)]) {
-        self.totals
-            .iter()
-            .for_each(|it| it.add(DISTRIBUTIONS[which as usize], value, true, labels));
+    /// Adds to a sum, or gives a distribution one more sample.
+    fn record(&self, which: Instrument, value: f64, labels: &[(&'static str, Label)]) {
+        self.totals.iter().for_each(|it| it.record(which, value, labels));
         #[cfg(feature = "otel")]
         self.otel.iter().for_each(|it| it.record(which, value, labels));
     }
@@ -114,8 +112,8 @@ impl Metrics {
     /// Starts timing an operation, which counts as pending meanwhile.
     #[inline]
     pub(crate) fn operation(&self, name: &'static str) -> Timer {
-        self.add(Sum::Pending, 1, &[("operation", Label::Text(name))]);
-        self.timer(Distribution::OperationDuration, ("operation", Label::Text(name)))
+        self.record(Instrument::Pending, 1.0, &[("operation", Label::Text(name))]);
+        self.timer(Instrument::OperationDuration, ("operation", Label::Text(name)))
     }
 
     /// Notes a batch that is being sent. `kind` is `read` or `write`.
@@ -127,13 +125,11 @@ impl Metrics {
         bytes: usize,
     ) -> SentBatch {
         let label = ("type", Label::Text(kind));
-        if let Some(instruments) = self.0.as_ref() {
-            instruments.record(Distribution::BatchOperations, operations as f64, &[label]);
-            instruments.record(Distribution::BatchSize, bytes as f64, &[label]);
-        }
+        self.record(Instrument::BatchOperations, operations as f64, &[label]);
+        self.record(Instrument::BatchSize, bytes as f64, &[label]);
         SentBatch {
             sent: Instant::now(),
-            timer: self.timer(Distribution::BatchDuration, label),
+            timer: self.timer(Instrument::BatchDuration, label),
             span: tracing::debug_span!(parent: None, "batch", kind, shard, operations, bytes),
         }
     }
@@ -141,36 +137,38 @@ impl Metrics {
     /// Notes a failed attempt that another may follow.
     pub(crate) fn retry(&self, shard: i64, error: &Error) {
         let labels = [("shard", Label::Number(shard)), ("error", outcome(Some(error)))];
-        self.add(Sum::Retries, 1, &labels);
+        self.record(Instrument::Retries, 1.0, &labels);
     }
 
     pub(crate) fn session_started(&self, shard: i64) {
-        self.add(Sum::Sessions, 1, &[("shard", Label::Number(shard))]);
+        self.record(Instrument::Sessions, 1.0, &[("shard", Label::Number(shard))]);
     }
 
     pub(crate) fn session_ended(&self, shard: i64, lost: bool) {
-        self.add(Sum::Sessions, -1, &[("shard", Label::Number(shard))]);
-        self.add(Sum::SessionsLost, lost.into(), &[("shard", Label::Number(shard))]);
+        self.record(Instrument::Sessions, -1.0, &[("shard", Label::Number(shard))]);
+        self.record(
+            Instrument::SessionsLost,
+            u8::from(lost).into(),
+            &[("shard", Label::Number(shard))],
+        );
     }
 
     /// Notes events that are handed to a consumer. `gaps` is evaluated only if they are counted.
     #[inline]
     pub(crate) fn events(&self, events: usize, gaps: impl FnOnce() -> usize) {
-        if let Some(instruments) = self.0.as_ref() {
-            instruments.add(Sum::Events, events as i64, &[]);
-            instruments.add(Sum::Gaps, gaps() as i64, &[]);
+        if self.0.is_some() {
+            self.record(Instrument::Events, events as f64, &[]);
+            self.record(Instrument::Gaps, gaps() as f64, &[]);
         }
     }
 
     #[inline]
-    fn add(&self, sum: Sum, value: i64, labels: &[(&'static str, Label)]) {
-        if let Some(instruments) = self.0.as_ref() {
-            instruments.add(sum, value, labels);
-        }
+    fn record(&self, which: Instrument, value: f64, labels: &[(&'static str, Label)]) {
+        self.0.iter().for_each(|instruments| instruments.record(which, value, labels));
     }
 
     #[inline]
-    fn timer(&self, distribution: Distribution, label: (&'static str, Label)) -> Timer {
+    fn timer(&self, distribution: Instrument, label: (&'static str, Label)) -> Timer {
         Timer(self.0.clone().map(|instruments| {
             let outcome = Label::Text("cancelled");
             Box::new(Running { instruments, distribution, label, outcome, start: Instant::now() })
@@ -184,7 +182,7 @@ pub(crate) struct Timer(Option<Box<Running>>);
 
 struct Running {
     instruments: Arc<Instruments>,
-    distribution: Distribution,
+    distribution: Instrument,
     label: (&'static str, Label),
     outcome: Label,
     start: Instant,
@@ -208,8 +206,8 @@ impl Drop for Running {
     fn drop(&mut self) {
         let (seconds, outcome) = (self.start.elapsed().as_secs_f64(), ("outcome", self.outcome));
         self.instruments.record(self.distribution, seconds, &[self.label, outcome]);
-        if let Distribution::OperationDuration = self.distribution {
-            self.instruments.add(Sum::Pending, -1, &[self.label]);
+        if let Instrument::OperationDuration = self.distribution {
+            self.instruments.record(Instrument::Pending, -1.0, &[self.label]);
         }
     }
 }

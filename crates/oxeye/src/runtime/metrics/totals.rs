@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Mutex;
 
-use super::Label;
+use super::{INSTRUMENTS, Instrument, Kind, Label};
 use crate::runtime::lock;
 
 /// One series of [`Client::metrics`](crate::Client::metrics).
@@ -26,13 +26,9 @@ type Series = (&'static str, Vec<(&'static str, Label)>);
 pub(super) struct Totals(Mutex<BTreeMap<Series, Metric>>);
 
 impl Totals {
-    pub(super) fn add(
-        &self,
-        name: &'static str,
-        value: f64,
-        is_sample: bool,
-        labels: &[(&'static str, Label)],
-    ) {
+    pub(super) fn record(&self, which: Instrument, value: f64, labels: &[(&'static str, Label)]) {
+        let (name, kind, _) = INSTRUMENTS[which as usize];
+        let is_sample = !matches!(kind, Kind::Total | Kind::Level);
         let text = |&(name, label): &(&'static str, Label)| match label {
             Label::Text(text) => (name, text.into()),
             Label::Number(number) => (name, number.to_string()),

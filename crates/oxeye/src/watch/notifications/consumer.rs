@@ -2,7 +2,6 @@
 
 use std::any::Any;
 use std::collections::VecDeque;
-use std::fmt;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
@@ -14,7 +13,7 @@ use super::broadcaster::SubscriberId;
 use super::queue::{EventQueue, QueuedBatch};
 use crate::runtime::{BoxFuture, KeepAlive};
 use crate::stream::{Control, Deliver, Listener, StatusSender, StatusWatch, Subscription, listen};
-use crate::types::{Error, Event, Result, Status};
+use crate::types::{Error, Event, Result, Status, impl_debug};
 use crate::watch::{Cursor, Watches};
 
 /// A stream of [`Event`]s, from [`Client::notifications`](crate::Client::notifications). It keeps
@@ -273,8 +272,4 @@ impl Drop for Notifications {
     }
 }
 
-impl fmt::Debug for Notifications {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Notifications").field("status", &self.status()).finish_non_exhaustive()
-    }
-}
+impl_debug!(Notifications, it => status: it.status());

@@ -7,14 +7,13 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use oxeye_proto::internal;
 use tokio::time::{sleep, timeout};
 
 use super::super::Queue;
 use super::super::layout::is_claim;
 use crate::cluster::{ShardKey, direct, on_leader};
 use crate::recipes::ORPHAN_CHECK;
-use crate::transport::exact;
+
 use crate::types::{Record, Result};
 
 /// With more sessions ahead than this, a waiter is far back.
@@ -38,10 +37,8 @@ impl Distance {
     /// That of the entry `number`, if more than a few sessions and `spare` are ahead of it.
     pub(super) async fn if_far(queue: &Queue, number: u64, spare: usize) -> Result<Option<Self>> {
         let shard = queue.recipes.cluster.owner(&queue.layout.prefix).await?;
-        let get = vec![exact(internal::COMMIT_OFFSET, true)];
-        let stored = direct::read(&queue.recipes.cluster, shard, get).await?.swap_remove(0).value;
-        // There is none where internal keys are hidden.
-        let Some(offset) = stored.and_then(|it| internal::number(&it)) else { return Ok(None) };
+        let stored = direct::commit_offset(&queue.recipes.cluster, shard).await?;
+        let Some(offset) = stored else { return Ok(None) };
         let ahead = queue.range(number.saturating_sub(HORIZON), number);
         let entries = queue.recipes.requests.collect::<Record>(ahead).await?;
         let claims = entries.iter().filter(|entry| is_claim(entry));

@@ -1,0 +1,104 @@
+//! Queues and updates in the child of an idle split, whose first offsets Oxia does not replicate.
+
+use oxeye::{Client, ErrorKind, Value};
+use oxeye_proto::messages::NotificationBatch;
+use oxeye_testkit::internal::{CallsExt, RealCluster};
+use oxeye_testkit::{Method, Network, Split, simulate};
+
+use crate::queues::drain;
+use crate::shared::soon;
+use crate::support::Stage;
+
+/// More than one round of empty writes.
+const INHERITED: i64 = 5000;
+
+/// Two shards, whose parent had used this many offsets.
+async fn children(network: &Network, offsets: i64) -> Stage {
+    let stage = Stage::start(network, 1).await;
+    for _ in 0..offsets {
+        stage.server.store().append_control_entry(0);
+    }
+    stage.server.split(0, Split::Idle);
+    stage
+}
+
+/// The offset of the last write to the one shard that has records.
+async fn last_offset(client: &Client) -> i64 {
+    let shard = client.range_scan().prefix("/").collect().await.unwrap()[0].shard;
+    let record = client.get("__oxia/commit-offset").shard(shard).await.unwrap().unwrap();
+    record.value.to_string().parse().unwrap()
+}
+
+#[test]
+fn a_push_and_an_update_each_land_past_the_parents_last_offset() {
+    for is_push in [true, false] {
+        simulate(1, async |network| {
+            let stage = children(&network, INHERITED).await;
+            let client = stage.client().await;
+            match is_push {
+                true => drop(client.queue("q").push("job").await.unwrap()),
+                false => drop(client.counter("/n").add(1).await.unwrap()),
+            }
+            let offset = last_offset(&client).await;
+            assert!((INHERITED..INHERITED + 20).contains(&offset), "{offset}");
+        });
+    }
+}
+
+#[test]
+fn a_job_from_before_the_split_is_held_only_past_the_parents_last_offset() {
+    simulate(1, async |network| {
+        let stage = Stage::start(&network, 1).await;
+        let client = stage.client().await;
+        client.queue("q").push("job").await.unwrap();
+        for _ in 0..INHERITED {
+            stage.server.store().append_control_entry(0);
+        }
+        stage.server.split(0, Split::Idle);
+        let _job = soon(client.queue("q").take()).await.unwrap();
+        assert!(last_offset(&client).await > INHERITED);
+    });
+}
+
+#[test]
+fn a_child_that_is_over_a_million_offsets_behind_is_refused() {
+    simulate(1, async |network| {
+        let stage = children(&network, 0).await;
+        let stuck = |batch| vec![NotificationBatch { offset: 1_000_001, ..batch }];
+        stage.proxy.new_calls(Method::GetNotifications).rewrite(stuck);
+        let client = stage.client().await;
+        for error in [
+            client.queue("q").push("job").await.unwrap_err(),
+            client.counter("/n").add(1).await.unwrap_err(),
+        ] {
+            assert_eq!(error.kind(), ErrorKind::Unsupported, "{error}");
+            assert!(!error.may_have_applied() && error.to_string().contains("oxeye copy"));
+        }
+        assert!(client.list().prefix("/").collect().await.unwrap().is_empty());
+    });
+}
+
+#[tokio::test]
+#[ignore = "needs OXIA_BIN"]
+async fn pushes_and_adds_after_an_idle_split_survive_a_killed_leader() {
+    let mut cluster = RealCluster::builder().shards(1).start().await.unwrap();
+    let client = Client::connect(cluster.addresses().join(",")).await.unwrap();
+    for _ in 0..200 {
+        client.put("/filler", "").await.unwrap();
+    }
+    cluster.split(client.shards()[0].id).await.unwrap();
+
+    let jobs: Vec<_> = (0..10).map(|number| Value::from(number.to_string())).collect();
+    for job in &jobs {
+        soon(client.queue("q").push(job.clone())).await.unwrap();
+        soon(client.counter("/n").add(1)).await.unwrap();
+    }
+    for shard in client.shards() {
+        let leader = cluster.leader(shard.id).await.unwrap();
+        cluster.kill(leader);
+        soon(client.get("/filler").shard(shard.id)).await.unwrap();
+        cluster.restart(leader).await.unwrap();
+    }
+    assert_eq!(drain(&client.queue("q")).await, jobs);
+    assert_eq!(soon(client.counter("/n").get()).await.unwrap(), 10);
+}
