@@ -19,9 +19,18 @@ pub(crate) use decode::Decode;
 ///
 /// Dropping the reply of a write's `send` does not withdraw the write. Dropping that of a plain
 /// `.await` withdraws a write that has not left yet.
-pub struct Reply<T> {
+pub struct Reply<T>(Pending<T>);
+
+struct Pending<T> {
     stage: Stage<T>,
     keep_alive: KeepAlive,
+}
+
+impl<T> Stage<T> {
+    #[inline]
+    fn reply(self) -> Reply<T> {
+        Reply(Pending { stage: self, keep_alive: KeepAlive::default() })
+    }
 }
 
 enum Stage<T> {
@@ -42,31 +51,28 @@ impl<T: Send + 'static> Reply<T> {
         T: Decode,
     {
         slot.is_write = T::IS_WRITE;
-        Self { stage: Stage::Queued { slot, key, poll }, keep_alive: KeepAlive::default() }
+        Stage::Queued { slot, key, poll }.reply()
     }
 
     pub(crate) fn boxed(future: impl Future<Output = Result<T>> + Send + 'static) -> Self {
-        Self {
-            stage: Stage::Boxed(SyncWrapper::new(Box::pin(future))),
-            keep_alive: KeepAlive(None),
-        }
+        Stage::Boxed(SyncWrapper::new(Box::pin(future))).reply()
     }
 
     /// Makes it fit for a user to hold.
     #[inline]
     pub(crate) fn keeping(self, keep_alive: KeepAlive) -> Self {
-        Self { keep_alive, ..self }
+        Self(Pending { keep_alive, ..self.0 })
     }
 
     /// Whether the operation goes on while this is not polled.
     #[inline]
     pub(crate) fn is_sent(&self) -> bool {
-        !matches!(self.stage, Stage::Boxed(_))
+        !matches!(self.0.stage, Stage::Boxed(_))
     }
 
     /// Lets a user's operation go on in a task, until the result is dropped.
     pub(crate) fn in_background(self) -> Self {
-        let keep_alive = self.keep_alive.clone();
+        let keep_alive = self.0.keep_alive.clone();
         let tasks = keep_alive.0.as_ref().map(|owner| &owner.tasks);
         let Some(tasks) = tasks.filter(|tasks| !tasks.has_failed()) else { return self };
         let task = AbortOnDropHandle::new(tasks.runtime().spawn(self));
@@ -108,7 +114,7 @@ impl<T> Future for Reply<T> {
 
     #[inline]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<T>> {
-        let Self { stage, keep_alive: KeepAlive(owner) } = &mut *self;
+        let Pending { stage, keep_alive: KeepAlive(owner) } = &mut self.0;
         let tasks = owner.as_deref().map(|owner| &owner.tasks);
         if let Some(Err(forked)) = tasks.map(Tasks::check_process) {
             // The parent goes on with a write that was queued before the fork.
