@@ -5,16 +5,17 @@
 //! new leader lacks them. So empty writes use those offsets up first.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Mutex;
+use std::time::Duration;
 
-use futures_util::{StreamExt, TryStreamExt, stream};
-use tokio::sync::OnceCell;
-use tokio::time::timeout;
+use futures_util::future::{Shared, WeakShared};
+use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
+use tokio::time::{Instant, timeout};
 
-use super::Recipes;
-use crate::cluster::{Cluster, ShardKey, Target, direct};
+use super::{Fence, Recipes};
+use crate::cluster::{Cluster, ShardKey, Target, direct, on_leader};
 use crate::requests::request;
-use crate::runtime::lock;
+use crate::runtime::{BoxFuture, lock};
 use crate::types::{Error, ErrorKind, PutResult, Result};
 
 /// A shard that needs more empty writes than this is refused.
@@ -22,49 +23,98 @@ const MOST_WRITES: i64 = 1_000_000;
 /// How many are sent before the next look, since other clients may be doing the same.
 const PER_ROUND: i64 = 4096;
 const IN_FLIGHT: usize = 256;
+/// How soon a notification call that was refused is tried again.
+const ASK_AGAIN: Duration = Duration::from_secs(60);
 
-/// A shard's cell is set once it is known to replicate.
 #[derive(Default)]
-pub(super) struct Replicating(Mutex<BTreeMap<ShardKey, Arc<OnceCell<()>>>>);
+pub(super) struct Replicating(Mutex<BTreeMap<ShardKey, Known>>);
+
+#[derive(Clone)]
+enum Known {
+    Replicates,
+    /// The notification call that would tell was refused at this time.
+    Withheld(Instant),
+    /// Whoever waits for the shard drives this, and it ends with the last of them.
+    Passing(WeakShared<BoxFuture<Result<Known>>>),
+}
 
 impl Recipes {
-    /// Writes `put` on a shard that replicates it.
-    pub(super) async fn write_replicated(&self, put: request::Put) -> Result<PutResult> {
+    /// Writes `put` on a shard that replicates it, if the `fence` still holds by then.
+    pub(super) async fn write_replicated(
+        &self,
+        put: &request::Put,
+        fence: Option<&Fence>,
+    ) -> Result<PutResult> {
         let key = if let Target::PartitionKey(key) = &put.target { key } else { &put.key };
-        let put = &put;
         let write = |shard: ShardKey| async move {
-            self.await_replication(shard).await.map_err(|error| error.for_key(&put.key))?;
+            self.await_shard(shard).await.map_err(|error| error.for_key(&put.key))?;
+            if let Some(fence) = fence {
+                fence.check().await?;
+            }
             self.requests.write(request::Put { only_on: Some(shard.id), ..put.clone() }).await
         };
         self.cluster.on_owner(key, write).await
     }
 
-    /// Returns once the shard replicates its writes.
-    pub(super) async fn await_replication(&self, shard: ShardKey) -> Result<()> {
+    /// Returns once the shard of a partition key replicates its writes.
+    pub(super) async fn await_replication(&self, key: &[u8]) -> Result<()> {
+        self.cluster.on_owner(key, |shard| self.await_shard(shard)).await
+    }
+
+    async fn await_shard(&self, shard: ShardKey) -> Result<()> {
         let cluster = &*self.cluster;
-        if !cluster.shard_map().await?.may_be_a_child(shard.id) {
+        let may_be_a_child = cluster.shard_map().await?.may_be_a_child(shard.id);
+        let Some(passing) = may_be_a_child.then(|| self.passing(shard)).flatten() else {
             return Ok(());
-        }
-        let known = lock(&self.replicating.0).entry(shard).or_default().clone();
+        };
         let limit = cluster.config.request_timeout;
         let late = |_| {
             let why = format_args!("the shard was not shown to replicate writes within {limit:?}");
             Error::new(ErrorKind::Timeout, why).on_shard(shard.id)
         };
-        let passed = known.get_or_try_init(|| pass_parent(cluster, shard));
-        let wait = async { timeout(limit, passed).await.map_err(late)?.map(drop) };
-        if known.initialized() { Ok(()) } else { cluster.while_open(wait).await }
+        let wait = async { timeout(limit, passing).await.map_err(late)? };
+        let known = cluster.while_open(wait).await?;
+        lock(&self.replicating.0).insert(shard, known);
+        Ok(())
+    }
+
+    /// What has to end before the shard is written to, if anything.
+    fn passing(&self, shard: ShardKey) -> Option<Shared<BoxFuture<Result<Known>>>> {
+        let mut known = lock(&self.replicating.0);
+        let running = match known.get(&shard) {
+            Some(Known::Replicates) => return None,
+            Some(Known::Withheld(at)) if at.elapsed() < ASK_AGAIN => return None,
+            Some(Known::Passing(passing)) => passing.upgrade(),
+            _ => None,
+        };
+        running.filter(|passing| !matches!(passing.peek(), Some(Err(_)))).or_else(|| {
+            let cluster = self.cluster.clone();
+            let passing = async move { pass_parent(&cluster, shard).await }.boxed().shared();
+            known.extend(passing.downgrade().map(|weak| (shard, Known::Passing(weak))));
+            Some(passing)
+        })
     }
 }
 
-async fn pass_parent(cluster: &Cluster, shard: ShardKey) -> Result<()> {
-    while let Some(parents) = stuck_offset(cluster, shard).await? {
+async fn pass_parent(cluster: &Cluster, shard: ShardKey) -> Result<Known> {
+    use ErrorKind::{NotificationsDisabled, PermissionDenied, Unsupported};
+    loop {
+        let parents = match stuck_offset(cluster, shard).await {
+            Ok(Some(offset)) => offset,
+            Ok(None) => return Ok(Known::Replicates),
+            Err(error) => match error.kind() {
+                NotificationsDisabled | PermissionDenied | Unsupported => {
+                    return Ok(Known::Withheld(Instant::now()));
+                }
+                _ => return Err(error),
+            },
+        };
         let own = direct::commit_offset(cluster, shard).await.ok().flatten();
         let left = (parents - own.unwrap_or(-1)).max(1);
         if left > MOST_WRITES {
             let why = format_args!(
-                "the shard was split off while idle, and Oxia does not replicate its next {left} \
-                 writes; move the records to a new namespace, as `oxeye copy` does"
+                "the shard was split off while idle, and Oxia does not replicate up to {left} more \
+                 of its writes; move the records to a new namespace, as `oxeye copy` does"
             );
             return Err(Error::new(ErrorKind::Unsupported, why).on_shard(shard.id));
         }
@@ -73,25 +123,17 @@ async fn pass_parent(cluster: &Cluster, shard: ShardKey) -> Result<()> {
         let writes = stream::iter(0..left.min(PER_ROUND)).map(|_| cluster.ask(shard, write));
         writes.buffer_unordered(IN_FLIGHT).try_collect::<()>().await?;
     }
-    Ok(())
 }
 
 /// The offset that the shard counts as committed, if a write does not move it. Only a notification
-/// call tells that offset, so there is none where those are off or refused.
+/// call tells that offset.
 async fn stuck_offset(cluster: &Cluster, shard: ShardKey) -> Result<Option<i64>> {
     let look = |node| async move {
-        let committed = || direct::first_batch(&cluster.pool, &node, shard.id, None);
-        let before = match committed().await {
-            Err(error) if is_withheld(&error) => return Ok(None),
-            offset => offset?,
-        };
-        cluster.pool.write_nothing(&node, shard.id).await?;
+        let committed =
+            || cluster.in_time(direct::first_batch(&cluster.pool, &node, shard.id, None));
+        let before = committed().await?;
+        cluster.in_time(cluster.pool.write_nothing(&node, shard.id)).await?;
         Ok((committed().await? == before).then_some(before))
     };
-    cluster.ask(shard, look).await
-}
-
-fn is_withheld(error: &Error) -> bool {
-    use ErrorKind::{NotificationsDisabled, PermissionDenied, Unsupported};
-    matches!(error.kind(), NotificationsDisabled | PermissionDenied | Unsupported)
+    on_leader(cluster, shard, cluster.config.request_timeout, look).await
 }

@@ -104,9 +104,6 @@ impl Recipes {
     ) -> Result<Option<Record>> {
         let (old, own) = (old.map(|old| &old.version), self.unique_version());
         let send = || async {
-            if let Some(fence) = &request.fence {
-                fence.check().await?;
-            }
             let put = request::Put {
                 target: request.target.clone(),
                 indexes: request.indexes.clone(),
@@ -114,7 +111,8 @@ impl Recipes {
                 override_version_id: Some(own),
                 ..request::Put::new(&request.key, value.clone())
             };
-            let PutResult { key, version, shard } = self.write_replicated(put).await?;
+            let PutResult { key, version, shard } =
+                self.write_replicated(&put, request.fence.as_ref()).await?;
             Ok::<_, Error>(Some(Record {
                 key,
                 value: value.clone(),

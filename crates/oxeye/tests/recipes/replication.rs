@@ -1,9 +1,12 @@
 //! Queues and updates in the child of an idle split, whose first offsets Oxia does not replicate.
 
+use std::pin::pin;
+use std::time::Duration;
+
 use oxeye::{Client, ErrorKind, Value};
 use oxeye_proto::messages::NotificationBatch;
 use oxeye_testkit::internal::{CallsExt, RealCluster};
-use oxeye_testkit::{Method, Network, Split, simulate};
+use oxeye_testkit::{Code, Method, Network, Split, simulate};
 
 use crate::queues::drain;
 use crate::shared::soon;
@@ -75,6 +78,54 @@ fn a_child_that_is_over_a_million_offsets_behind_is_refused() {
             assert!(!error.may_have_applied() && error.to_string().contains("oxeye copy"));
         }
         assert!(client.list().prefix("/").collect().await.unwrap().is_empty());
+    });
+}
+
+#[test]
+fn a_dead_letter_is_discarded_only_past_the_parents_last_offset() {
+    simulate(1, async |network| {
+        let stage = Stage::start(&network, 1).await;
+        let queue = stage.client().await.queue("q").max_attempts(1);
+        for job in ["first", "second"] {
+            queue.push(job).await.unwrap();
+            soon(queue.take()).await.unwrap().give_back(Duration::ZERO).await.unwrap();
+        }
+        let letters = queue.dead_letters(2).await.unwrap();
+        for _ in 0..INHERITED {
+            stage.server.store().append_control_entry(0);
+        }
+        stage.server.split(0, Split::Idle);
+        let client = stage.client().await;
+        assert!(client.queue("q").discard(&letters[0]).await.unwrap());
+        assert!(last_offset(&client).await > INHERITED);
+    });
+}
+
+#[test]
+fn an_update_that_is_no_longer_polled_holds_up_no_other() {
+    simulate(1, async |network| {
+        let stage = children(&network, INHERITED).await;
+        let client = stage.client().await;
+        let queue = client.queue("q");
+        let mut parked = pin!(queue.push("parked"));
+        assert!(futures_util::poll!(&mut parked).is_pending());
+        soon(queue.push("job")).await.unwrap();
+        assert!(last_offset(&client).await >= INHERITED);
+    });
+}
+
+#[test]
+fn a_notification_call_that_was_denied_is_made_again_a_minute_later() {
+    simulate(1, async |network| {
+        let stage = children(&network, INHERITED).await;
+        let client = stage.client().await;
+        let denial = stage.proxy.new_calls(Method::GetNotifications).refuse(Code::PermissionDenied);
+        client.counter("/n").add(1).await.unwrap();
+        assert!(last_offset(&client).await < INHERITED);
+        denial.lift();
+        tokio::time::sleep(Duration::from_secs(60)).await;
+        client.counter("/n").add(1).await.unwrap();
+        assert!(last_offset(&client).await >= INHERITED);
     });
 }
 

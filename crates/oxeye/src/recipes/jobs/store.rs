@@ -116,13 +116,18 @@ impl Store {
         request::Put { target, override_version_id, ..request::Put::new(key, content.encode()) }
     }
 
+    /// For a write that is no put of a job.
+    pub(super) async fn await_replication(&self) -> Result<()> {
+        self.recipes().await_replication(&self.holders.layout.prefix).await
+    }
+
     /// Stores a draft under the next number.
     pub(super) async fn append(&self, content: &Content) -> Result<Stored> {
         let (content, version) = (content.with(State::Draft), self.new_version(State::Draft));
         let put = self.put(self.jobs.prefix.clone(), &content, version);
         let put = self
             .recipes()
-            .write_replicated(request::Put { sequence: Some(vec![1]), ..put })
+            .write_replicated(&request::Put { sequence: Some(vec![1]), ..put }, None)
             .await?;
         let number = self.jobs.number(&put.key).filter(|_| put.version.id == version);
         let why = "the server does not store a job under the key and version that it is given";
@@ -164,7 +169,7 @@ impl Store {
             request::Put { if_version: Some(old), ..self.put(key, &new.content, new.version) };
         let (mut retries, mut unknown) = (self.recipes().cluster.retry_policy(), None);
         loop {
-            let error = match self.recipes().write_replicated(put.clone()).await {
+            let error = match self.recipes().write_replicated(&put, None).await {
                 Ok(put) => {
                     return Ok(Swap::Done(Stored {
                         written_ms: put.version.modified_ms,

@@ -59,8 +59,7 @@ impl Worker {
             worker.was_used.store(true, Relaxed);
             return Ok(worker);
         }
-        let holders = &store.holders.layout.prefix;
-        recipes.cluster.on_owner(holders, |shard| recipes.await_replication(shard)).await?;
+        store.await_replication().await?;
         let member = store.holders.join().await?;
         let now = Instant::now();
         let request = Subscribe {
