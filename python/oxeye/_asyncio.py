@@ -18,15 +18,16 @@ _T = TypeVar("_T")
 
 run_in = contextvars.Context.run
 
-_bells: dict[asyncio.AbstractEventLoop, _native._Bell] = {}
+# By the id of the loop, so that one which is dropped without being closed can go.
+_bells: dict[int, _native._Bell] = {}
 # A child would take its parent's wake-ups out of the sockets that they share.
 os.register_at_fork(after_in_child=_bells.clear)
 
 
 class _Reader:
-    """Only its loop holds it, until that is closed. Then the waits that are left are given up."""
+    """Only its loop holds it, until that is closed or gone. The waits that are left end then."""
 
-    def __init__(self, loop: asyncio.AbstractEventLoop, bell: _native._Bell) -> None:
+    def __init__(self, loop: int, bell: _native._Bell) -> None:
         self._loop, self._bell, self._table = loop, bell, _bells
 
     def __call__(self) -> None:
@@ -39,8 +40,8 @@ class _Reader:
 
 
 def _attach(loop: asyncio.AbstractEventLoop) -> _native._Bell:
-    bell = _bells[loop] = _native._Bell(loop)
-    loop.add_reader(bell.fileno(), _Reader(loop, bell))
+    bell = _bells[id(loop)] = _native._Bell()
+    loop.add_reader(bell.fileno(), _Reader(id(loop), bell))
     return bell
 
 
@@ -48,7 +49,7 @@ async def call(operation: _native._Awaited) -> Any:
     """Runs `operation` to its end, or drops it if the task is cancelled."""
     loop = asyncio.get_running_loop()
     try:
-        await operation.on(_bells.get(loop) or _attach(loop))
+        await operation.on(loop, _bells.get(id(loop)) or _attach(loop))
         return operation.take()
     except BaseException:
         # The traceback keeps this frame, and so would keep a place in a lock's queue.

@@ -240,3 +240,33 @@ def test_a_job_is_cancelled_at_a_loss_and_runs_again(proxy: oxeye.Proxy) -> None
 
     asyncio.run(main())
     assert steps == ["start", "cleanup, lost: True", "start"]
+
+
+def test_an_async_job_that_resigns_by_itself_runs_to_its_end(address: str) -> None:
+    steps: list[str] = []
+
+    async def job(lead: oxeye.AsyncLeadership) -> None:
+        assert not steps
+        steps.append("start")
+        await lead.resign()
+        await asyncio.sleep(0.05)
+        steps.append("end")
+
+    async def main() -> None:
+        async with oxeye.AsyncClient(address) as client:
+            await client.election("e").lead("me", job)
+
+    asyncio.run(main())
+    assert steps == ["start", "end"]
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+def test_a_loop_that_is_dropped_without_being_closed_goes(address: str) -> None:
+    client = oxeye.AsyncClient(address, lazy=True)
+    loop = asyncio.new_event_loop()
+    assert loop.run_until_complete(client.get("/a")) is None
+    watched = weakref.ref(loop)
+    del loop
+    gc.collect()
+    assert watched() is None
+    asyncio.run(client.close())

@@ -38,7 +38,10 @@ def test_an_exception_releases_the_lock(client: oxeye.Client, other: oxeye.Clien
 
 @pytest.mark.parametrize("raised", [None, KeyError, KeyboardInterrupt])
 def test_leaving_a_block_whose_lock_was_lost(
-    connect: Connect, proxy: oxeye.Proxy, raised: type[BaseException] | None
+    connect: Connect,
+    proxy: oxeye.Proxy,
+    caplog: pytest.LogCaptureFixture,
+    raised: type[BaseException] | None,
 ) -> None:
     def work() -> None:
         with connect(proxy.address, session_timeout=2).lock("a") as guard:
@@ -49,6 +52,8 @@ def test_leaving_a_block_whose_lock_was_lost(
 
     with pytest.raises(KeyboardInterrupt if raised is KeyboardInterrupt else oxeye.LockLostError):
         work()
+    if raised is KeyboardInterrupt:
+        eventually(lambda: "a block that was interrupted" in caplog.text)
 
 
 def test_an_election(client: oxeye.Client, other: oxeye.Client) -> None:
@@ -170,6 +175,28 @@ def test_a_watch_outlasts_ctrl_c_and_goes_with_its_owner(proxy: oxeye.Proxy) -> 
         del events
         gc.collect()
         proxy.open_calls("notifications").wait_for(0, timeout=PATIENCE)
+
+
+def test_a_job_that_resigns_by_itself_runs_once(address: str) -> None:
+    runs: list[bool] = []
+
+    def job(lead: oxeye.Leadership) -> str:
+        assert not runs
+        lead.resign()
+        runs.append(lead.has_lasted())
+        return "done"
+
+    with oxeye.Client(address) as client:
+        assert (client.election("e").lead("me", job), runs) == ("done", [True])
+
+
+def test_a_mirror_waits_for_a_put_on_its_shard_alone(connect: Connect) -> None:
+    with oxeye.Server(shards=2) as server, oxeye.Proxy(server.address) as proxy:
+        client = connect(proxy.address)
+        with client.mirror("/m/") as mirror, proxy.calls("reads").shard(1).mute():
+            put = client.put("/m/a", "1", shard=0)
+            mirror.wait_for(put)
+            assert mirror.snapshot()["/m/a"].version == put.version
 
 
 def test_a_jobs_result_outlasts_a_failure_to_resign(proxy: oxeye.Proxy) -> None:

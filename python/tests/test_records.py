@@ -126,7 +126,9 @@ def test_a_bulk_call_that_fails_tells_of_every_item(client: oxeye.Client) -> Non
     assert kinds == [oxeye.PutResult, oxeye.ConflictError, oxeye.PutResult]
     assert [value(client, key) for key in ("/a", "/b", "/c")] == [b"new", b"old", b"new"]
 
-    puts = client.put_many([oxeye.Put("/b", "2", if_version=taken.version.id), ("/d", "")])
+    puts = client.put_many(
+        [oxeye.Put("/b", "2", if_version=taken.version.id), ("/d", "")], partition_key=None
+    )
     with pytest.raises(oxeye.BulkError) as failure:
         client.delete_many(
             [oxeye.Delete(it.key, if_version=it.version.id) for it in (taken, *puts)]

@@ -33,6 +33,7 @@ enum Stage {
 }
 
 struct Place {
+    event_loop: Py<PyAny>,
     bell: Py<Bell>,
     ticket: usize,
     waker: Waker,
@@ -84,9 +85,13 @@ impl Awaited {
 #[pymethods]
 impl Awaited {
     /// Ties it to the running loop's bell.
-    fn on<'py>(slf: Bound<'py, Self>, bell: Bound<'py, Bell>) -> Bound<'py, Self> {
+    fn on<'py>(
+        slf: Bound<'py, Self>,
+        event_loop: Py<PyAny>,
+        bell: Bound<'py, Bell>,
+    ) -> Bound<'py, Self> {
         let (ticket, waker) = bell.get().enter(slf.clone().unbind());
-        slf.borrow_mut().place = Some(Place { bell: bell.unbind(), ticket, waker });
+        slf.borrow_mut().place = Some(Place { event_loop, bell: bell.unbind(), ticket, waker });
         slf
     }
 
@@ -125,7 +130,7 @@ impl Awaited {
     }
 
     fn get_loop(&self, py: Python<'_>) -> Option<Py<PyAny>> {
-        self.place.as_ref().map(|place| place.bell.get().event_loop.clone_ref(py))
+        self.place.as_ref().map(|place| place.event_loop.clone_ref(py))
     }
 
     #[pyo3(signature = (callback, *, context))]

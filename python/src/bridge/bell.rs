@@ -21,7 +21,6 @@ const CORK_FROM: usize = 16;
 
 #[pyclass(frozen, module = "oxeye._native", name = "_Bell")]
 pub(crate) struct Bell {
-    pub(super) event_loop: Py<PyAny>,
     /// Only the loop's thread uses it, and runs no Python code meanwhile.
     state: Mutex<State>,
     wire: Arc<Wire>,
@@ -72,11 +71,11 @@ impl Bell {
 #[pymethods]
 impl Bell {
     #[new]
-    fn new(event_loop: Py<PyAny>) -> PyResult<Self> {
+    fn new() -> PyResult<Self> {
         let (reader, writer) = UnixStream::pair()?;
         reader.set_nonblocking(true)?;
         let wire = Arc::new(Wire { woken: Mutex::default(), reader, writer });
-        Ok(Self { event_loop, state: Mutex::default(), wire })
+        Ok(Self { state: Mutex::default(), wire })
     }
 
     /// The socket that is readable for as long as `answer` has work.

@@ -208,7 +208,9 @@ impl<T: Close> Owned<T> {
                 return self.run(py, |it, _| async move { it.leave(has_failed).await });
             }
             let mut leaving = Box::pin(async move {
-                if let Err(Failure::Client(error)) = value.leave(has_failed).await {
+                if let Err(Failure::Client(error) | Failure::Lost(error)) =
+                    value.leave(has_failed).await
+                {
                     tracing::warn!(target: "oxeye", %error, "trouble in a block that was interrupted");
                 }
             });

@@ -198,11 +198,15 @@ pub(super) fn gets(
     })
 }
 
+fn has_any(options: Option<&Keywords<'_>>) -> bool {
+    options.is_some_and(|options| options.iter().any(|(_, value)| !value.is_none()))
+}
+
 pub(super) fn puts(
     pairs: &Argument<'_>,
     options: Option<&Keywords<'_>>,
 ) -> Result<Vec<request::Put>> {
-    let has_options = options.is_some_and(|options| !options.is_empty());
+    let has_options = has_any(options);
     let common = put("put_many", options)?;
     entries(pairs, "items", |it| match it.cast::<Put>() {
         Ok(_) if has_options => Err(wrong_type(it, "with options for all, an item", "a pair")),
@@ -215,7 +219,7 @@ pub(super) fn deletes(
     keys: &Argument<'_>,
     options: Option<&Keywords<'_>>,
 ) -> Result<Vec<request::Delete>> {
-    let has_options = options.is_some_and(|options| !options.is_empty());
+    let has_options = has_any(options);
     let common = delete("delete_many", options)?;
     items(keys, "keys", |it| match it.cast::<Delete>() {
         Ok(_) if has_options => Err(wrong_type(it, "with options for all, an item", "a key")),

@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use oxeye::{Key, Value};
+use oxeye::{Key, PutResult, Value};
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{
@@ -12,7 +12,7 @@ use pyo3::types::{
 };
 
 use super::{Failure, Result};
-use crate::bridge::interpreter::call;
+use crate::bridge::interpreter::{call, package};
 
 pub(crate) type Argument<'py> = Bound<'py, PyAny>;
 
@@ -49,6 +49,23 @@ pub(crate) fn key(it: &Argument<'_>, name: &str) -> Result<Key> {
 
 pub(crate) fn value(it: &Argument<'_>, name: &str) -> Result<Value> {
     bytes(it, name)
+}
+
+pub(crate) fn put_result(it: &Argument<'_>, name: &str) -> Result<PutResult> {
+    if !it.is_instance(package!(it.py(), "PutResult"))? {
+        return Err(wrong_type(it, name, "a PutResult"));
+    }
+    let (mut put, version) = (PutResult::default(), it.getattr("version")?);
+    put.key = key(&it.getattr("key")?, "its key")?;
+    put.shard = it.getattr("shard")?.extract()?;
+    put.version.id = version.getattr("id")?.extract()?;
+    put.version.modifications = version.getattr("modifications")?.extract()?;
+    put.version.created_ms = version.getattr("created_ms")?.extract()?;
+    put.version.modified_ms = version.getattr("modified_ms")?.extract()?;
+    put.version.session_id = version.getattr("session_id")?.extract()?;
+    let identity: Option<String> = version.getattr("client_identity")?.extract()?;
+    put.version.client_identity = identity.map(Into::into);
+    Ok(put)
 }
 
 pub(crate) fn text(it: &Argument<'_>, name: &str) -> Result<String> {

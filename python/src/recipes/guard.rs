@@ -91,6 +91,11 @@ faces! {
 }
 
 guard! { BaseLeadership(oxeye::Leadership) as "_Leadership", "Leadership"; resign;
+    /// Whether the lead is held, or was until it resigned.
+    fn has_lasted(&self) -> bool {
+        self.0.with(|it| Ok(it.0.has_lasted())).unwrap_or(false)
+    }
+
     /// Changes the value that others see.
     fn set_value<'py>(&self, value: &Argument<'py>) -> Outcome<'py> {
         let (py, value) = (value.py(), arguments::value(value, "value")?);

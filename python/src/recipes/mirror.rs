@@ -5,7 +5,7 @@ use pyo3::prelude::*;
 
 use crate::bridge::interpreter::{call, package};
 use crate::bridge::{Close, Face, Outcome, Owned, faces, within};
-use crate::convert::arguments::{self, Argument, wrong_type};
+use crate::convert::arguments::{self, Argument};
 use crate::convert::{Result, ToPython, shown};
 use crate::streams::{BaseStream, summary};
 
@@ -74,10 +74,8 @@ impl BaseMirror {
 
     /// Waits until the mirror holds this put, or what has become of its key since.
     fn wait_for<'py>(&self, put: &Argument<'py>) -> Outcome<'py> {
-        match put.is_instance(package!(put.py(), "PutResult"))? {
-            true => self.refresh(&put.getattr("key")?),
-            false => Err(wrong_type(put, "put", "a PutResult").into()),
-        }
+        let (py, put) = (put.py(), arguments::put_result(put, "put")?);
+        self.0.run(py, |it, _| async move { Ok(it.0.wait_for(&put).await?) })
     }
 
     /// Reads one key again. The mirror then holds each write to it that was answered before.

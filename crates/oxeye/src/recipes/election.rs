@@ -228,8 +228,8 @@ impl Leadership {
         self.0.is_lost()
     }
 
-    /// Whether it is held, or was until it resigned.
-    pub(crate) fn has_lasted(&self) -> bool {
+    /// Whether the lead is held, or was until it resigned.
+    pub fn has_lasted(&self) -> bool {
         !self.is_lost() || self.0.is_released()
     }
 
