@@ -11,7 +11,7 @@ mod keeper;
 mod own_records;
 mod ownership;
 mod stored;
-mod suspend;
+pub(crate) mod suspend;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};

@@ -15,7 +15,7 @@ use crate::runtime::lock;
 const SHORTEST_SLEEP_MS: i64 = 20;
 
 /// The time, for comparison with other results of this function only.
-pub(super) fn now() -> Instant {
+pub(crate) fn now() -> Instant {
     static SLEEP: LazyLock<Sleep> = LazyLock::new(|| Sleep::new(lead_ms()));
     let slept = SLEEP.total(lead_ms());
     #[cfg(test)]

@@ -129,6 +129,23 @@ fn a_notification_call_that_was_denied_is_made_again_a_minute_later() {
     });
 }
 
+#[test]
+fn a_fenced_write_is_refused_if_its_lock_goes_while_it_waits() {
+    simulate(1, async |network| {
+        let stage = children(&network, INHERITED).await;
+        let client = stage.client().await;
+        let guard = client.lock("l").await.unwrap();
+        let slow = stage.proxy.new_calls(Method::GetNotifications).delay(Duration::from_secs(1));
+        let release = async {
+            slow.fired().await;
+            guard.close().await.unwrap();
+        };
+        let (late, ()) = tokio::join!(guard.put("/late", ""), release);
+        assert_eq!(late.unwrap_err().kind(), ErrorKind::LockLost);
+        assert_eq!(client.get("/late").await.unwrap(), None);
+    });
+}
+
 #[tokio::test]
 #[ignore = "needs OXIA_BIN"]
 async fn pushes_and_adds_after_an_idle_split_survive_a_killed_leader() {

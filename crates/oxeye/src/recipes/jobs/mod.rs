@@ -17,7 +17,6 @@ mod worker;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::SystemTime;
 
 use tokio::time::{Instant, sleep};
 
@@ -34,6 +33,7 @@ pub(super) use worker::Workers;
 use super::Recipes;
 use super::retry::may_pass;
 use crate::runtime::{KeepAlive, Severity};
+use crate::session::suspend;
 use crate::types::{Error, ErrorKind, Key, Result, Value, impl_debug};
 
 /// The largest value of a job. Each take and each give-back writes it again.
@@ -109,9 +109,7 @@ impl Queue {
         let push = async {
             let (mut retries, mut failing_since) = (cluster.retry_policy(), None);
             loop {
-                // Only the wall clock runs while the machine is suspended.
-                let began = (Instant::now(), SystemTime::now());
-                let age = || began.0.elapsed().max(began.1.elapsed().unwrap_or_default());
+                let began = suspend::now();
                 let failure = match store.append(&content).await {
                     Ok(draft) => {
                         let version = store.new_version(content.state);
@@ -119,7 +117,7 @@ impl Queue {
                         match store.swap(&draft, &job, Some(patience)).await? {
                             Swap::Done(_) => return Ok(id),
                             // Nothing but this push changes a draft before it is old.
-                            Swap::Overtaken(_) if age() < DRAFT_LIFE / 2 => {
+                            Swap::Overtaken(_) if suspend::now() - began < DRAFT_LIFE / 2 => {
                                 return Ok(id);
                             }
                             Swap::Overtaken(unknown) => return Err(unknown),
