@@ -16,6 +16,7 @@ use super::{Fence, Recipes};
 use crate::cluster::{Cluster, ShardKey, Target, direct, on_leader};
 use crate::requests::request;
 use crate::runtime::{BoxFuture, lock};
+use crate::session::Session;
 use crate::types::{Error, ErrorKind, PutResult, Result};
 
 /// A shard that needs more empty writes than this is refused.
@@ -59,6 +60,16 @@ impl Recipes {
     /// Returns once the shard of a partition key replicates its writes.
     pub(super) async fn await_replication(&self, key: &[u8]) -> Result<()> {
         self.cluster.on_owner(key, |shard| self.await_shard(shard)).await
+    }
+
+    /// The session for a claim under a partition key. A session's id is an offset, so one that began
+    /// earlier could get a dead holder's, and keep that one's claim alive.
+    pub(super) async fn replicated_session(&self, key: &[u8]) -> Result<Session> {
+        let start = |shard| async move {
+            self.await_shard(shard).await?;
+            self.sessions.for_shard(shard).await
+        };
+        self.cluster.while_open(self.cluster.on_owner(key, start)).await
     }
 
     async fn await_shard(&self, shard: ShardKey) -> Result<()> {

@@ -85,6 +85,29 @@ fn a_take_and_an_ack_whose_replies_are_lost_happen_once() {
 }
 
 #[test]
+fn an_unanswered_ack_is_no_success_if_the_server_has_ended_the_session_unnoticed() {
+    simulate(1, async |network| {
+        let stage = Stage::start(&network, 1).await;
+        let (slow, other) = (stage.client().await.queue("q"), stage.direct().await.queue("q"));
+        other.push("job").await.unwrap();
+        let old = take(&slow).await;
+        stage.proxy.calls(Method::GetNotifications).mute();
+        stage.proxy.calls(Method::KeepAlive).mute();
+        stage.proxy.open_calls(Method::WriteStream).mute();
+        let take_over = async {
+            sleep(millis(100)).await;
+            stage.server.store().expire_sessions();
+            let new = take(&other).await;
+            stage.proxy.open_calls(Method::WriteStream).cut(Cut::Reset);
+            new
+        };
+        let (acked, new) = tokio::join!(old.ack(), take_over);
+        assert_eq!(acked.unwrap_err().kind(), ErrorKind::OutcomeUnknown);
+        new.ack().await.unwrap();
+    });
+}
+
+#[test]
 fn a_holder_is_told_when_its_job_is_deleted_or_restored_away() {
     for restores in [false, true] {
         simulate(1, async |network| {

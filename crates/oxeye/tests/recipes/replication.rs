@@ -1,4 +1,4 @@
-//! Queues and updates in the child of an idle split, whose first offsets Oxia does not replicate.
+//! Queues, updates and locks in the child of an idle split, whose first offsets Oxia does not replicate.
 
 use std::pin::pin;
 use std::time::Duration;
@@ -6,11 +6,11 @@ use std::time::Duration;
 use oxeye::{Client, ErrorKind, Value};
 use oxeye_proto::messages::NotificationBatch;
 use oxeye_testkit::internal::{CallsExt, RealCluster};
-use oxeye_testkit::{Code, Method, Network, Split, simulate};
+use oxeye_testkit::{Code, Method, Network, Proxy, Split, simulate};
 
 use crate::queues::drain;
 use crate::shared::soon;
-use crate::support::Stage;
+use crate::support::{Stage, builder};
 
 /// More than one round of empty writes.
 const INHERITED: i64 = 5000;
@@ -146,9 +146,24 @@ fn a_fenced_write_is_refused_if_its_lock_goes_while_it_waits() {
     });
 }
 
+#[test]
+fn a_rival_is_not_given_a_dead_holders_session_id() {
+    simulate(1, async |network| {
+        let stage = Stage::start(&network, 1).await;
+        let _dead = stage.client().await.lock("l").await.unwrap();
+        stage.proxy.freeze();
+        stage.server.split(0, Split::Idle);
+        // Without internal keys it cannot see that an id is in use, and would keep the claim alive.
+        let gateway = Proxy::start(&stage.server).unwrap();
+        gateway.hide_internal_keys();
+        let rival = builder(&network, gateway.address()).connect().await.unwrap();
+        drop(soon(rival.lock("l")).await.unwrap());
+    });
+}
+
 #[tokio::test]
 #[ignore = "needs OXIA_BIN"]
-async fn pushes_and_adds_after_an_idle_split_survive_a_killed_leader() {
+async fn pushes_adds_and_tokens_after_an_idle_split_survive_a_killed_leader() {
     let mut cluster = RealCluster::builder().shards(1).start().await.unwrap();
     let client = Client::connect(cluster.addresses().join(",")).await.unwrap();
     for _ in 0..200 {
@@ -156,6 +171,7 @@ async fn pushes_and_adds_after_an_idle_split_survive_a_killed_leader() {
     }
     cluster.split(client.shards()[0].id).await.unwrap();
 
+    let guard = soon(client.lock("l")).await.unwrap();
     let jobs: Vec<_> = (0..10).map(|number| Value::from(number.to_string())).collect();
     for job in &jobs {
         soon(client.queue("q").push(job.clone())).await.unwrap();
@@ -169,4 +185,7 @@ async fn pushes_and_adds_after_an_idle_split_survive_a_killed_leader() {
     }
     assert_eq!(drain(&client.queue("q")).await, jobs);
     assert_eq!(soon(client.counter("/n").get()).await.unwrap(), 10);
+    let token = guard.token();
+    drop(guard);
+    assert!(soon(client.lock("l")).await.unwrap().token() > token);
 }

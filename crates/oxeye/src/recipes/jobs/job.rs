@@ -289,9 +289,13 @@ impl JobHold {
         let new = match worker.store.change(job, content).await? {
             Swap::Done(new) => new,
             Swap::Refused => return Err(self.gone("the job's record was changed or deleted")),
-            Swap::Overtaken(unknown) if worker.is_lost() => return Err(unknown),
-            // Nobody else changes a job whose holder is alive.
-            Swap::Overtaken(_) => return Ok(()),
+            // Nobody else changes a job while its holder's claim stands, but a server can have
+            // removed that unnoticed.
+            Swap::Overtaken(unknown) => {
+                let retries = worker.store.recipes().cluster.retry_policy();
+                let claim = retries.run(severity, || worker.member.hold.fence.check()).await;
+                return claim.map(drop).map_err(|_| unknown);
+            }
         };
         // The next take must not depend on the event. What fails here, another worker does.
         if let Ok(true) = worker.examine(&new, &mut None).await {

@@ -98,7 +98,7 @@ impl Store {
     }
 
     pub(super) async fn discard(&self, letter: &DeadLetter) -> Result<bool> {
-        self.await_replication().await?;
+        self.recipes().await_replication(&self.holders.layout.prefix).await?;
         match self.settle(&letter.key).await? {
             Some(_) => self.recipes().requests.write(self.delete(letter.key.clone(), None)).await,
             None => Ok(false),

@@ -116,11 +116,6 @@ impl Store {
         request::Put { target, override_version_id, ..request::Put::new(key, content.encode()) }
     }
 
-    /// For a write that is no put of a job.
-    pub(super) async fn await_replication(&self) -> Result<()> {
-        self.recipes().await_replication(&self.holders.layout.prefix).await
-    }
-
     /// Stores a draft under the next number.
     pub(super) async fn append(&self, content: &Content) -> Result<Stored> {
         let (content, version) = (content.with(State::Draft), self.new_version(State::Draft));

@@ -59,7 +59,6 @@ impl Worker {
             worker.was_used.store(true, Relaxed);
             return Ok(worker);
         }
-        store.await_replication().await?;
         let member = store.holders.join().await?;
         let now = Instant::now();
         let request = Subscribe {

@@ -74,7 +74,7 @@ impl Claim {
     async fn attempt(&self, payload: &[u8]) -> Result<Option<Hold>> {
         let Queue { recipes, layout } = &self.queue;
         let (watcher, session) =
-            try_join(LockWatcher::open(&self.queue), recipes.sessions.for_key(&layout.prefix))
+            try_join(LockWatcher::open(&self.queue), recipes.replicated_session(&layout.prefix))
                 .await?;
         let mut entry = Entry::new(&self.queue, session.clone(), watcher.clone());
         let number = entry.enter(payload).await?;

@@ -42,7 +42,7 @@ impl Queue {
     pub(in crate::recipes) async fn join(&self) -> Result<Member> {
         let Self { recipes, layout } = self;
         let (watcher, session) =
-            try_join(LockWatcher::open(self), recipes.sessions.for_key(&layout.prefix)).await?;
+            try_join(LockWatcher::open(self), recipes.replicated_session(&layout.prefix)).await?;
         let mut entry = Entry::new(self, session.clone(), watcher.clone());
         let number = entry.enter(&recipes.cluster.identity).await?;
         let notify = Arc::new(Notify::new());
