@@ -66,6 +66,11 @@ impl Recipes {
     /// earlier could get a dead holder's, and keep that one's claim alive.
     pub(super) async fn replicated_session(&self, key: &[u8]) -> Result<Session> {
         let start = |shard| async move {
+            // What ended the last session can have been a restore to before the offsets were used up.
+            if self.sessions.find(shard).is_none() {
+                let mut known = lock(&self.replicating.0);
+                known.retain(|&of, known| of != shard || matches!(known, Known::Passing(_)));
+            }
             self.await_shard(shard).await?;
             self.sessions.for_shard(shard).await
         };

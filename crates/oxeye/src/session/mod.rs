@@ -87,7 +87,7 @@ impl Sessions {
     }
 
     /// After a split, the parent's session serves both children.
-    fn find(&self, shard: ShardKey) -> Option<Session> {
+    pub(crate) fn find(&self, shard: ShardKey) -> Option<Session> {
         let mut live = lock(&self.live);
         live.retain(|session| !session.is_known_lost());
         let found: Vec<_> = live.iter().filter(|session| session.covers(shard)).cloned().collect();

@@ -9,7 +9,7 @@ use oxeye_testkit::internal::{CallsExt, RealCluster};
 use oxeye_testkit::{Code, Method, Network, Proxy, Split, simulate};
 
 use crate::queues::drain;
-use crate::shared::soon;
+use crate::shared::{queue_of, soon};
 use crate::support::{Stage, builder};
 
 /// More than one round of empty writes.
@@ -158,6 +158,21 @@ fn a_rival_is_not_given_a_dead_holders_session_id() {
         gateway.hide_internal_keys();
         let rival = builder(&network, gateway.address()).connect().await.unwrap();
         drop(soon(rival.lock("l")).await.unwrap());
+    });
+}
+
+#[test]
+fn a_restore_that_undoes_the_empty_writes_is_noticed_with_the_next_session() {
+    simulate(1, async |network| {
+        let mut stage = children(&network, 100).await;
+        let (backup, client) = (stage.server.store().backup(), stage.client().await);
+        let guard = client.lock("l").await.unwrap();
+        let session = client.session(queue_of("l")).await.unwrap();
+        stage.server.restore(&backup).await.unwrap();
+        soon(session.lost()).await;
+        drop(guard);
+        let _guard = soon(client.lock("l")).await.unwrap();
+        assert!(client.session(queue_of("l")).await.unwrap().id() >= 100);
     });
 }
 
