@@ -130,7 +130,8 @@ impl Call {
 
     /// The one message of a unary call, once its status is known too.
     pub(crate) async fn only<M: Message + Default>(mut self) -> Result<M> {
-        let message = self.message().await?.ok_or_else(|| Error::protocol("no message"))?;
+        let cut = || Error::unavailable("the server ended the call without a reply");
+        let message = self.message().await?.ok_or_else(cut)?;
         while self.message().await?.is_some() {}
         decode(message)
     }

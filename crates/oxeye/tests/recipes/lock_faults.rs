@@ -114,6 +114,20 @@ fn an_entry_that_appears_after_its_attempt_gave_up_is_removed() {
 }
 
 #[test]
+fn a_unary_call_that_ends_well_without_its_reply_is_repeated() {
+    for method in [Method::CreateSession, Method::Write] {
+        simulate(1, async |network| {
+            let stage = Stage::start(&network, 1).await;
+            stage.server.split(0, Split::Idle);
+            let client = stage.client().await;
+            let cut = stage.proxy.new_calls(method).times(1).cut_after_messages(0, Code::Ok);
+            assert!(client.try_lock("l").await.unwrap().is_some());
+            assert_eq!(cut.count(), 1);
+        });
+    }
+}
+
+#[test]
 fn a_released_claim_that_the_server_brings_back_is_released_again() {
     simulate(1, async |network| {
         let mut stage = Stage::start(&network, 1).await;
