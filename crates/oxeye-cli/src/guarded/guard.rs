@@ -16,10 +16,11 @@ use rustix::process::{
     Pid, Signal, kill_process, kill_process_group, setpgid, test_kill_process_group,
 };
 use signal_hook::consts::{SIGINT, SIGTERM};
-use signal_hook::iterator::Signals;
+use signal_hook::iterator::SignalsInfo;
+use signal_hook::iterator::exfiltrator::WithRawSiginfo;
 
 use super::Grace;
-use super::orders::{self, Order, PASSED, now};
+use super::orders::{self, Order, PASSED, is_typed, now};
 use crate::exit::{FAILED, status_of};
 use crate::processes;
 
@@ -73,6 +74,8 @@ pub(crate) fn guard() -> Result<u8> {
     command.stdin(stdin);
     // With a terminal it stays in the holder's group, or reading there would suspend it.
     let is_apart = !processes::has_terminal();
+    // Once the command runs, no signal may end the guard.
+    let signals = SignalsInfo::new(PASSED.into_iter().filter(|&it| !processes::is_ignored(it)))?;
     let pid =
         Pid::from_child(&if is_apart { command.process_group(0) } else { &mut command }.spawn()?);
     drop(command);
@@ -82,7 +85,7 @@ pub(crate) fn guard() -> Result<u8> {
     rustix::thread::set_name(c"lock-guard")?;
 
     let (sender, events) = mpsc::sync_channel(64);
-    listen(socket.try_clone()?, pid, &sender)?;
+    listen(socket.try_clone()?, pid, signals, &sender)?;
     let (group, grace) = (is_apart.then_some(pid), Grace { before_loss, after_signal });
     let mut job = Job::new(pid, group, grace, until);
     let mut has_children = true;
@@ -111,7 +114,12 @@ pub(crate) fn guard() -> Result<u8> {
 }
 
 /// Starts a thread for each kind of event.
-fn listen(socket: UnixStream, command: Pid, events: &SyncSender<Event>) -> io::Result<()> {
+fn listen(
+    socket: UnixStream,
+    command: Pid,
+    mut signals: SignalsInfo<WithRawSiginfo>,
+    events: &SyncSender<Event>,
+) -> io::Result<()> {
     let forward = |all: Box<dyn Iterator<Item = Event> + Send>| {
         let events = events.clone();
         thread::Builder::new().spawn(move || all.for_each(|event| drop(events.send(event))))
@@ -122,9 +130,10 @@ fn listen(socket: UnixStream, command: Pid, events: &SyncSender<Event>) -> io::R
     forward(Box::new(
         ends.map(|(_, status)| Event::CommandEnded(status_of(status))).chain([Event::NoChildren]),
     ))?;
-    let mut signals = Signals::new(PASSED.into_iter().filter(|&it| !processes::is_ignored(it)))?;
     let signals = std::iter::from_fn(move || signals.forever().next());
-    forward(Box::new(signals.map(Event::Signal))).map(drop)
+    // The terminal reaches the guard only until it has left the holder's group.
+    let sent = signals.filter(|it| !is_typed(it.si_signo, it.si_code));
+    forward(Box::new(sent.map(|it| Event::Signal(it.si_signo)))).map(drop)
 }
 
 /// The command with its descendants. All times are by [`now`].

@@ -9,13 +9,13 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use rustix::process::{Pid, Signal, kill_current_process_group, kill_process};
-use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGWINCH};
+use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP};
 use signal_hook::iterator::exfiltrator::WithRawSiginfo;
 use signal_hook::iterator::{Handle, SignalsInfo};
 use tokio::sync::mpsc;
 use tokio::time::{interval, sleep};
 
-use super::orders::{self, Order, PASSED, now};
+use super::orders::{self, Order, PASSED, is_typed, now};
 use super::{Grace, Held, Outcome, feed, guard};
 use crate::exit::status_of;
 use crate::output::tell;
@@ -27,8 +27,6 @@ const LEASE_INTERVAL: Duration = Duration::from_millis(50);
 /// How long the guard may take after a loss, before the holder does its work.
 const GUARD_TIMEOUT: Duration = Duration::from_millis(300);
 const KILL_INTERVAL: Duration = Duration::from_millis(10);
-/// The code of a signal that the kernel sent, as it does for a terminal.
-const FROM_KERNEL: i32 = if cfg!(target_os = "linux") { 0x80 } else { 0 };
 /// The signals that ask this program to end.
 const ENDING: [i32; 4] = [SIGINT, SIGTERM, SIGHUP, SIGQUIT];
 
@@ -53,8 +51,7 @@ impl Holder {
         stop.last().map(|signal| sender.try_send((signal, false)));
         std::thread::spawn(move || {
             for signal in caught.forever().filter(|it| it.si_signo != SIGCHLD) {
-                let is_shared = signal.si_code == FROM_KERNEL
-                    && [SIGINT, SIGQUIT, SIGWINCH].contains(&signal.si_signo);
+                let is_shared = is_typed(signal.si_signo, signal.si_code);
                 let _ = sender.blocking_send((signal.si_signo, is_shared));
             }
         });

@@ -20,6 +20,8 @@ pub(super) const PASSED: [i32; 8] =
 /// The guard's last word: the command has ended by itself, or was stopped for the lock's sake.
 pub(super) const ENDED: u8 = b'E';
 pub(super) const LOST: u8 = b'L';
+/// The code of a signal that the kernel sent, as it does for a terminal.
+const FROM_KERNEL: i32 = if cfg!(target_os = "linux") { 0x80 } else { 0 };
 /// Every order is padded to this length.
 const ORDER_BYTES: usize = 256;
 
@@ -38,6 +40,11 @@ pub(super) enum Order {
     Typed(i32),
     /// Somebody else may have the lock already.
     Lost,
+}
+
+/// Whether a signal with this `si_code` is the terminal's, which sends it to a whole group.
+pub(super) fn is_typed(signal: i32, code: i32) -> bool {
+    code == FROM_KERNEL && [SIGINT, SIGQUIT, SIGWINCH].contains(&signal)
 }
 
 /// A clock that all processes share, and that runs while the machine is suspended.

@@ -207,6 +207,17 @@ async fn on_a_terminal_the_command_can_prompt_and_its_children_end_with_the_lock
 
 #[cfg(target_os = "linux")]
 #[tokio::test]
+async fn the_guard_catches_signals_from_the_commands_first_moment() {
+    let (_server, shell) = stage(1).await;
+    // A guard that sets its handlers after the start loses about one such race in twenty.
+    for _ in 0..60 {
+        let script = "trap 'exit 0' USR1; kill -USR1 $PPID; while :; do sleep 0.01; done";
+        Running::start(shell.command("lock jobs -- sh -c").arg(script)).ended().await.quietly(0);
+    }
+}
+
+#[cfg(target_os = "linux")]
+#[tokio::test]
 async fn ctrl_c_is_the_commands_own_business_and_a_sigint_from_elsewhere_stops_it() {
     let ((_server, shell), mut terminal) = (stage(1).await, Terminal::new());
     let _handler = tokio::signal::unix::signal(Signal::INT.as_raw().into()).unwrap();
