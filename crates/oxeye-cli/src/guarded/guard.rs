@@ -20,7 +20,7 @@ use signal_hook::iterator::SignalsInfo;
 use signal_hook::iterator::exfiltrator::WithRawSiginfo;
 
 use super::Grace;
-use super::orders::{self, Order, PASSED, is_typed, now};
+use super::orders::{self, Order, is_typed, now, signals_to_catch};
 use crate::exit::{FAILED, status_of};
 use crate::processes;
 
@@ -75,7 +75,7 @@ pub(crate) fn guard() -> Result<u8> {
     // With a terminal it stays in the holder's group, or reading there would suspend it.
     let is_apart = !processes::has_terminal();
     // Once the command runs, no signal may end the guard.
-    let signals = SignalsInfo::new(PASSED.into_iter().filter(|&it| !processes::is_ignored(it)))?;
+    let signals = SignalsInfo::new(signals_to_catch())?;
     let pid =
         Pid::from_child(&if is_apart { command.process_group(0) } else { &mut command }.spawn()?);
     drop(command);

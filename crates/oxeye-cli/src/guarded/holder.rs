@@ -15,7 +15,7 @@ use signal_hook::iterator::{Handle, SignalsInfo};
 use tokio::sync::mpsc;
 use tokio::time::{interval, sleep};
 
-use super::orders::{self, Order, PASSED, is_typed, now};
+use super::orders::{self, Order, is_typed, now, signals_to_catch};
 use super::{Grace, Held, Outcome, feed, guard};
 use crate::exit::status_of;
 use crate::output::tell;
@@ -44,8 +44,7 @@ pub(crate) struct Holder {
 impl Holder {
     pub(crate) fn new(stop: &Stop) -> Result<Self> {
         // SIGCHLD is caught only so that it is not ignored, which would discard exit statuses.
-        let caught = PASSED.into_iter().filter(|&signal| !processes::is_ignored(signal));
-        let mut caught = SignalsInfo::<WithRawSiginfo>::new(caught.chain([SIGCHLD]))?;
+        let mut caught = SignalsInfo::<WithRawSiginfo>::new(signals_to_catch().chain([SIGCHLD]))?;
         let (handle, (sender, signals)) = (caught.handle(), mpsc::channel(64));
         // One may have come before these handlers were there.
         stop.last().map(|signal| sender.try_send((signal, false)));

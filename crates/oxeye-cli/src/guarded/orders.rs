@@ -14,9 +14,10 @@ use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 use signal_hook::consts::{SIGALRM, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGWINCH};
 
+use crate::processes;
+
 /// The signals that are passed on.
-pub(super) const PASSED: [i32; 8] =
-    [SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, SIGALRM, SIGWINCH];
+const PASSED: [i32; 8] = [SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, SIGALRM, SIGWINCH];
 /// The guard's last word: the command has ended by itself, or was stopped for the lock's sake.
 pub(super) const ENDED: u8 = b'E';
 pub(super) const LOST: u8 = b'L';
@@ -40,6 +41,11 @@ pub(super) enum Order {
     Typed(i32),
     /// Somebody else may have the lock already.
     Lost,
+}
+
+/// The signals that are passed on, but for those that this process was started to ignore.
+pub(super) fn signals_to_catch() -> impl Iterator<Item = i32> {
+    PASSED.into_iter().filter(|&signal| !processes::is_ignored(signal))
 }
 
 /// Whether a signal with this `si_code` is the terminal's, which sends it to a whole group.

@@ -1,4 +1,4 @@
-//! Small reads of one shard that travel by themselves, past the batches of users' gets.
+//! Small requests to one shard that travel by themselves, past the batches of users' operations.
 
 use std::sync::Arc;
 
@@ -49,14 +49,10 @@ pub(crate) async fn is_oxeye(cluster: &Cluster, shard: ShardKey) -> Result<bool>
     Ok(replies[0].value.as_deref() == Some(b"oxeye"))
 }
 
-/// The [`first_batch`] at the shard's leader, where that comes at once.
-pub(crate) async fn first_offset(
-    cluster: &Cluster,
-    shard: ShardKey,
-    after: Option<i64>,
-) -> Result<i64> {
-    let ask = |node| async move { first_batch(&cluster.pool, &node, shard.id, after).await };
-    cluster.ask(shard, ask).await
+/// Has the shard's leader commit an empty write, which takes an offset.
+pub(crate) async fn write_nothing(cluster: &Cluster, shard: ShardKey) -> Result<()> {
+    let write = |node| async move { cluster.pool.write_nothing(&node, shard.id).await };
+    cluster.ask(shard, write).await
 }
 
 /// The offset of the first batch `after` an offset, whenever that comes. Without one, it is the

@@ -69,7 +69,9 @@ impl Recipes {
             // What ended the last session can have been a restore to before the offsets were used up.
             if self.sessions.find(shard).is_none() {
                 let mut known = lock(&self.replicating.0);
-                known.retain(|&of, known| of != shard || matches!(known, Known::Passing(_)));
+                if !matches!(known.get(&shard), Some(Known::Passing(_))) {
+                    known.remove(&shard);
+                }
             }
             self.await_shard(shard).await?;
             self.sessions.for_shard(shard).await
@@ -135,8 +137,8 @@ async fn pass_parent(cluster: &Cluster, shard: ShardKey) -> Result<Known> {
             return Err(Error::new(ErrorKind::Unsupported, why).on_shard(shard.id));
         }
         tracing::info!(shard = shard.id, left, "using up offsets that Oxia does not replicate");
-        let write = |node| async move { cluster.pool.write_nothing(&node, shard.id).await };
-        let writes = stream::iter(0..left.min(PER_ROUND)).map(|_| cluster.ask(shard, write));
+        let writes =
+            stream::iter(0..left.min(PER_ROUND)).map(|_| direct::write_nothing(cluster, shard));
         writes.buffer_unordered(IN_FLIGHT).try_collect::<()>().await?;
     }
 }

@@ -1,7 +1,12 @@
 //! Which failures a recipe's task waits out.
 
-use crate::runtime::Severity;
-use crate::types::{Error, ErrorKind};
+use std::sync::Mutex;
+
+use tokio::time::timeout;
+
+use crate::cluster::Cluster;
+use crate::runtime::{Severity, lock};
+use crate::types::{Error, ErrorKind, Result};
 
 /// Whether the trouble may be gone at the next attempt.
 pub(super) fn may_pass(error: &Error) -> bool {
@@ -17,4 +22,17 @@ pub(super) fn severity(error: &Error) -> Severity {
         _ if may_pass(error) => Severity::Transient,
         _ => Severity::Refusal,
     }
+}
+
+/// Repeats a holder's read of what it holds, for up to the session timeout. The error at that
+/// point names the last failure.
+pub(super) async fn read_held<T, F: Future<Output = Result<T>>>(
+    cluster: &Cluster,
+    read: impl Fn() -> F,
+) -> Result<T> {
+    let (limit, trouble) = (cluster.config.session_timeout, Mutex::new(None));
+    let read = cluster.retry_policy().run(severity, || async {
+        read().await.inspect_err(|error| *lock(&trouble) = Some(error.clone()))
+    });
+    timeout(limit, read).await.unwrap_or_else(|_| Err(Error::timeout(limit, lock(&trouble).take())))
 }

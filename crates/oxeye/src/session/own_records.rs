@@ -7,7 +7,6 @@ use oxeye_proto::messages::Version;
 
 use super::Session;
 use super::ownership::SessionAt;
-
 use crate::runtime::lock;
 use crate::transport::exact;
 use crate::types::Result;

@@ -18,11 +18,16 @@ const INHERITED: i64 = 5000;
 /// Two shards, whose parent had used this many offsets.
 async fn children(network: &Network, offsets: i64) -> Stage {
     let stage = Stage::start(network, 1).await;
+    split_after(&stage, offsets);
+    stage
+}
+
+/// Uses this many more offsets of the one shard, and splits it while it is idle.
+fn split_after(stage: &Stage, offsets: i64) {
     for _ in 0..offsets {
         stage.server.store().append_control_entry(0);
     }
     stage.server.split(0, Split::Idle);
-    stage
 }
 
 /// The offset of the last write to the one shard that has records.
@@ -54,10 +59,7 @@ fn a_job_from_before_the_split_is_held_only_past_the_parents_last_offset() {
         let stage = Stage::start(&network, 1).await;
         let client = stage.client().await;
         client.queue("q").push("job").await.unwrap();
-        for _ in 0..INHERITED {
-            stage.server.store().append_control_entry(0);
-        }
-        stage.server.split(0, Split::Idle);
+        split_after(&stage, INHERITED);
         let _job = soon(client.queue("q").take()).await.unwrap();
         assert!(last_offset(&client).await > INHERITED);
     });
@@ -91,10 +93,7 @@ fn a_dead_letter_is_discarded_only_past_the_parents_last_offset() {
             soon(queue.take()).await.unwrap().give_back(Duration::ZERO).await.unwrap();
         }
         let letters = queue.dead_letters(2).await.unwrap();
-        for _ in 0..INHERITED {
-            stage.server.store().append_control_entry(0);
-        }
-        stage.server.split(0, Split::Idle);
+        split_after(&stage, INHERITED);
         let client = stage.client().await;
         assert!(client.queue("q").discard(&letters[0]).await.unwrap());
         assert!(last_offset(&client).await > INHERITED);
@@ -102,7 +101,7 @@ fn a_dead_letter_is_discarded_only_past_the_parents_last_offset() {
 }
 
 #[test]
-fn an_update_that_is_no_longer_polled_holds_up_no_other() {
+fn a_push_that_is_no_longer_polled_holds_up_no_other() {
     simulate(1, async |network| {
         let stage = children(&network, INHERITED).await;
         let client = stage.client().await;

@@ -1,6 +1,6 @@
 //! Holding one job. A task takes it, watches it and ends the hold, so dropping a caller strands none.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use oxeye_proto::latest;
@@ -10,7 +10,7 @@ use tokio::time::timeout;
 use super::format::{Content, JobId, State};
 use super::store::{Stored, Swap};
 use super::worker::{Ownership, Worker};
-use crate::recipes::retry::severity;
+use crate::recipes::retry::{read_held, severity};
 use crate::runtime::{KeepAlive, lock};
 use crate::types::{Error, ErrorKind, Result, Value, impl_debug};
 
@@ -251,19 +251,12 @@ impl JobHold {
     /// within the session timeout is a loss too.
     async fn await_loss(&self, ownership: &Ownership) -> Error {
         let (store, cluster) = (&self.worker.store, &self.worker.store.recipes().cluster);
-        let limit = cluster.config.session_timeout;
         loop {
             ownership.doubt.notified().await;
-            let trouble = Mutex::new(None);
-            let read = cluster.retry_policy().run(severity, || async {
-                let version = store.version_of(self.job.number).await;
-                version.inspect_err(|error| *lock(&trouble) = Some(error.clone()))
-            });
-            let cause = match timeout(limit, read).await {
-                Ok(Ok(Some(version))) if version == self.job.version => continue,
-                Ok(Ok(_)) => return self.gone("the job's record was changed or deleted"),
-                Ok(Err(error)) => error,
-                Err(_) => Error::timeout(limit, lock(&trouble).take()),
+            let cause = match read_held(cluster, || store.version_of(self.job.number)).await {
+                Ok(Some(version)) if version == self.job.version => continue,
+                Ok(_) => return self.gone("the job's record was changed or deleted"),
+                Err(error) => error,
             };
             return self
                 .gone("the job's record may have changed, and cannot be read")

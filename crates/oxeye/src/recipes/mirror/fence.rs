@@ -9,7 +9,6 @@ use crate::cluster::{ShardKey, Target, direct};
 use crate::recipes::Recipes;
 use crate::recipes::retry::may_pass;
 use crate::requests::request;
-
 use crate::types::{Error, Health, Record, Result};
 
 /// How long a committed write may take to be applied.
@@ -75,8 +74,7 @@ impl<'a> Fence<'a> {
     /// see yet. They have been applied once a later write has, and this one is empty.
     pub(super) async fn await_applied(&self) -> Result<()> {
         let (cluster, shard) = (&*self.recipes.cluster, self.shard_key().await?);
-        let write = |node| async move { cluster.pool.write_nothing(&node, shard.id).await };
-        match (cluster.ask(shard, write).await, self.least) {
+        match (direct::write_nothing(cluster, shard).await, self.least) {
             (Err(error), _) if may_pass(&error) => Err(error),
             // For a token that may not write: a batch is sent once it is applied, if there is one.
             (Err(_), Some(least @ 0..)) => self.replayed(least).await.map(drop),
@@ -96,6 +94,8 @@ impl<'a> Fence<'a> {
     /// The offset of the first batch on a notification call.
     async fn first_batch(&self, after: Option<i64>) -> Result<i64> {
         let (cluster, shard) = (&*self.recipes.cluster, self.shard_key().await?);
-        direct::first_offset(cluster, shard, after).await
+        let first =
+            |node| async move { direct::first_batch(&cluster.pool, &node, shard.id, after).await };
+        cluster.ask(shard, first).await
     }
 }

@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use oxeye_proto::latest;
 use tokio::sync::Notify;
-use tokio::time::timeout;
 use tokio_util::sync::DropGuard;
 
 use super::claim::{removed, wait_for};
@@ -14,7 +13,7 @@ use super::fence::Fence;
 use super::layout::with_payload;
 use super::watcher::Interest;
 use crate::recipes::cleanup::Cleanup;
-use crate::recipes::retry::severity;
+use crate::recipes::retry::read_held;
 use crate::requests::request;
 use crate::runtime::{KeepAlive, lock};
 use crate::session::Lease;
@@ -123,7 +122,6 @@ impl Drop for Hold {
 /// the session timeout is a loss too.
 async fn await_removal(attempt: &Attempt, number: u64, notify: &Notify) -> Error {
     let queue = &attempt.queue;
-    let time_limit = queue.recipes.cluster.config.session_timeout;
     let mut recoveries = attempt.session.recoveries();
     loop {
         tokio::select! {
@@ -131,15 +129,10 @@ async fn await_removal(attempt: &Attempt, number: u64, notify: &Notify) -> Error
             () = notify.notified() => {}
             _ = recoveries.changed() => {}
         }
-        let trouble = Mutex::new(None);
-        let read = queue.recipes.cluster.retry_policy().run(severity, || async {
-            queue.read(number).await.inspect_err(|error| *lock(&trouble) = Some(error.clone()))
-        });
-        let cause = match timeout(time_limit, read).await {
-            Ok(Ok(Some(entry))) if attempt.owns(&entry) => continue,
-            Ok(Ok(_)) => return removed(queue, number),
-            Ok(Err(error)) => error,
-            Err(_) => Error::timeout(time_limit, lock(&trouble).take()),
+        let cause = match read_held(&queue.recipes.cluster, || queue.read(number)).await {
+            Ok(Some(entry)) if attempt.owns(&entry) => continue,
+            Ok(_) => return removed(queue, number),
+            Err(error) => error,
         };
         let why = "the claim may be gone, and cannot be read";
         return Error::new(ErrorKind::LockLost, why).because(cause);

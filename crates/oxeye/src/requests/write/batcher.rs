@@ -347,7 +347,6 @@ impl Batcher {
             Done::Confirmed(_, Err(error)) => self.queue.fail_all(&error),
             Done::Session(Ok(session)) => self.session = Some(session),
             Done::Highest(prefix, Ok(found)) => self.check_sequence(prefix, &found),
-
             Done::Session(Err(error))
             | Done::Highest(_, Err(error))
             | Done::Examined(_, Err(error)) => {

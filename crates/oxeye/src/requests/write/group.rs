@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use oxeye_proto::fields::{self, Field};
 use oxeye_proto::frame::bytes_field;
-
 use oxeye_proto::messages::PutRequest;
 use prost::Message;
 

@@ -13,7 +13,6 @@ use super::super::Queue;
 use super::super::layout::is_claim;
 use crate::cluster::{ShardKey, direct, on_leader};
 use crate::recipes::ORPHAN_CHECK;
-
 use crate::types::{Record, Result};
 
 /// With more sessions ahead than this, a waiter is far back.
